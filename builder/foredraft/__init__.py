@@ -1,0 +1,1 @@
+"""Check, build, run and package speculative decoding from a Truss config."""

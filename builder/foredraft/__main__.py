@@ -1,0 +1,6 @@
+"""`python -m foredraft`."""
+
+from foredraft.cli.main import main
+
+if __name__ == "__main__":
+    main(prog_name="foredraft")

@@ -1,0 +1,57 @@
+"""The command group. A command's module is imported only when it runs, to keep start-up short."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import sys
+
+import click
+
+from foredraft_runtime.errors import ForedraftError
+
+COMMANDS = ("init", "check", "migrate", "plan", "build", "run", "serve", "verify", "package", "doctor")
+
+
+class _Stderr(logging.Handler):
+    """Prints progress as it is, and anything graver under its level."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        click.echo(prefix + self.format(record), err=True)
+
+
+_HANDLER = _Stderr()
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"foredraft.cli.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except ForedraftError as error:
+            click.echo(f"error: {error.message}", err=True)
+            if error.hint:
+                click.echo(f"hint: {error.hint}", err=True)
+        except BrokenPipeError:
+            raise  # click ends quietly when the reader of stdout has left
+        except OSError as error:
+            click.echo(f"error: {error}", err=True)
+        sys.exit(1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="foredraft")
+def main() -> None:
+    """Check, build, run and package speculative decoding from a Truss config."""
+    logger = logging.getLogger("foredraft")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(_HANDLER)

@@ -1,0 +1,1 @@
+"""Runs a Foredraft engine directory. The public names are re-exported by `foredraft`."""

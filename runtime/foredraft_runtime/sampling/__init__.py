@@ -1,0 +1,1 @@
+"""Turns a row of logits into a token."""

@@ -1,0 +1,1 @@
+"""Drafters, the controller that sizes their drafts, and verification."""

@@ -1,0 +1,38 @@
+"""What a drafter hands to verification."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """Guesses at the tokens that follow a sequence: a chain, or with `parents` a tree.
+
+    `parents[i] < i` is the node that node `i` follows, and -1 is the sequence's last token.
+    `probs[i]`, for a chain that was sampled, is the distribution that token `i` was drawn from.
+    """
+
+    token_ids: Sequence[int] = ()
+    parents: Sequence[int] | None = None
+    probs: Sequence[NDArray[np.floating]] | None = None
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def parent_indices(self) -> Sequence[int]:
+        """`parents`, spelled out for a chain too."""
+        return range(-1, len(self) - 1) if self.parents is None else self.parents
+
+
+class Drafter(Protocol):
+    """A user's own source of drafts. Whatever it proposes, the output stays that of plain decoding."""
+
+    def propose(self, token_ids: Sequence[int], max_tokens: int) -> Draft:
+        """Guess at most `max_tokens` tokens to follow `token_ids`, the prompt and the output so far."""
