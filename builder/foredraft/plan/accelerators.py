@@ -1,0 +1,78 @@
+"""Every accelerator that Truss names, and the device that a plan is compiled for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    name: str
+    # What CUDA reports as the total, which is less than the figure on the box.
+    memory_bytes: int
+    # Compute capability times ten, as in `sm_89`.
+    sm: int
+    bytes_per_second: float
+    # Dense 16-bit tensor throughput. It doubles for FP8 and again for FP4, where the GPU has them.
+    flops: float
+
+    @property
+    def capability(self) -> str:
+        return f"{self.sm // 10}.{self.sm % 10}"
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.sm >= 89
+
+    @property
+    def has_fp4(self) -> bool:
+        return self.sm >= 100
+
+
+def _gpu(name: str, gib: float, sm: int, gb_per_second: float, teraflops: float) -> Accelerator:
+    return Accelerator(name, int(gib * GIB), sm, gb_per_second * 1e9, teraflops * 1e12)
+
+
+# In rough order of cost, so that the first that fits is the one to suggest.
+ACCELERATORS = {
+    gpu.name: gpu
+    for gpu in (
+        _gpu("T4", 14.57, 75, 320, 65),
+        _gpu("V100", 15.77, 70, 900, 125),
+        _gpu("L4", 22.03, 89, 300, 121),
+        _gpu("A10G", 22.06, 86, 600, 70),
+        _gpu("L40S", 44.39, 89, 864, 362),
+        _gpu("A100_40GB", 39.39, 80, 1555, 312),
+        # A MIG slice: half of an H100's memory and three sevenths of its compute.
+        _gpu("H100_40GB", 39.38, 90, 1675, 424),
+        _gpu("A100", 79.15, 80, 2039, 312),
+        _gpu("RTX_PRO_6000", 94.97, 120, 1597, 500),
+        _gpu("H100", 79.18, 90, 3350, 989),
+        _gpu("H200", 139.8, 90, 4800, 989),
+        _gpu("B200", 178.35, 100, 8000, 2250),
+        _gpu("B300", 267.7, 103, 8000, 2250),
+        _gpu("GB300", 276.5, 103, 8000, 2500),
+        # Truss gives no specification for this name. NVIDIA's GB10 is assumed.
+        _gpu("B10", 119.7, 121, 273, 125),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Device:
+    """Where a plan runs: `count` GPUs of one kind, or the host's own memory if `gpu` is `None`."""
+
+    name: str
+    # Of one GPU, or what is available on the host. `None` when the config names no accelerator.
+    memory_bytes: int | None
+    count: int = 1
+    gpu: Accelerator | None = None
+
+    @classmethod
+    def of(cls, gpu: Accelerator, count: int = 1) -> Device:
+        return cls(gpu.name, gpu.memory_bytes, count, gpu)
+
+    def __str__(self) -> str:
+        return self.name if self.count == 1 else f"{self.name}:{self.count}"
