@@ -1,0 +1,92 @@
+"""A parsed file that remembers where each key stands, and turns findings into diagnostics."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from foredraft.config.diagnostics import Diagnostic, KeyPath, Severity, dotted
+from foredraft.config.redaction import MASK, holds_secret, printable, redact
+
+_EXCERPT_WIDTH = 120
+_ENTRY = re.compile(r"""([\w-]{1,80})["']?\s*[:=]\s*(?=\S)""")
+
+
+class Position(NamedTuple):
+    """Counted from 0, in characters."""
+
+    line: int
+    column: int
+
+
+class Place(NamedTuple):
+    key: Position
+    key_end: Position
+    value: Position
+    value_end: Position
+
+
+@dataclass
+class Document:
+    name: str = "<config>"
+    path: Path | None = None
+    folder: Path = field(default_factory=Path.cwd)
+    encoding: str = "utf-8"
+    text: str = field(default="", repr=False)
+    data: Any = field(default=None, repr=False)
+    places: dict[KeyPath, Place] = field(default_factory=dict, repr=False)
+    # Scalars that YAML read as something other than text, as they were typed.
+    spellings: dict[KeyPath, str] = field(default_factory=dict, repr=False)
+    secret_lines: set[int] = field(default_factory=set, repr=False)
+    _lines: list[str] = field(default_factory=list, repr=False, compare=False)
+
+    def diagnostic(self, severity: Severity, code: str, path: KeyPath, message: str, hint: str) -> Diagnostic:
+        """A finding at `path`, or at the nearest key above it that the file has."""
+        known = path
+        while known and known not in self.places:
+            known = known[:-1]
+        place = self.places.get(known)
+        if place is None:
+            return self.diagnostic_at(severity, code, None, message, hint, path)
+        # A scalar is underlined together with its key.
+        end = place.value_end if place.value_end.line == place.key.line else place.key_end
+        return self.diagnostic_at(severity, code, place.key, message, hint, path, end)
+
+    def diagnostic_at(
+        self,
+        severity: Severity,
+        code: str,
+        start: Position | None,
+        message: str,
+        hint: str,
+        path: KeyPath = (),
+        end: Position | None = None,
+    ) -> Diagnostic:
+        excerpt, span = "", (0, 0)
+        if start is not None:
+            excerpt = self._excerpt(start.line)
+            last = end.column if end and end.line == start.line else start.column + 1
+            span = (min(start.column, len(excerpt)), min(last, len(excerpt)))
+        key, message, hint = (printable(redact(text)) for text in (dotted(path), message, hint))
+        line = start.line + 1 if start else 1
+        return Diagnostic(self.name, line, severity, code, key, message, hint, excerpt, span)
+
+    @property
+    def lines(self) -> list[str]:
+        """The text's lines with their ends, broken where YAML breaks them."""
+        if not self._lines:
+            self._lines = re.split("(?<=[\n\x85\u2028\u2029])|(?<=\r)(?!\n)", self.text)
+        return self._lines
+
+    def _excerpt(self, number: int) -> str:
+        line = self.lines[number].rstrip()[:4096] if number < len(self.lines) else ""
+        entries = list(_ENTRY.finditer(line))
+        secret = next((entry for entry in entries if holds_secret(entry[1])), None)
+        if number in self.secret_lines and secret is None:
+            line = line[: entries[0].end()] + MASK if entries and "=" not in entries[0][0] else MASK
+        elif secret is not None:
+            line = line[: secret.end()] + MASK
+        line = printable(redact(line))
+        return line if len(line) <= _EXCERPT_WIDTH else line[:_EXCERPT_WIDTH] + "..."
