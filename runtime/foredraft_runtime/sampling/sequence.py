@@ -1,0 +1,177 @@
+"""One sequence's sampler, history and noise: all that the engine needs to turn rows into tokens."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft_runtime.executor import Token
+from foredraft_runtime.sampling.noise import Noise
+from foredraft_runtime.sampling.sampler import History, Logits, SpeculativeSampler, TokenIds
+from foredraft_runtime.sampling.standard import StandardSampler
+from foredraft_runtime.sampling.truncation import log_normalizer, ranked_ids, softmax
+from foredraft_runtime.speculation.errors import (
+    DegenerateDistribution,
+    DistributionWidthMismatch,
+    NoTokenAllowed,
+)
+
+if TYPE_CHECKING:
+    from foredraft_runtime.sampling.grammar import GrammarSampler
+
+# Forks of a position's noise. The target draws with the unforked noise, so all four are independent.
+DRAFT_NOISE, ACCEPTANCE_NOISE, RESIDUAL_NOISE = range(3)
+
+
+class SequenceSampler:
+    """`grammar`, if there is one, wraps `standard`. Only `draw` and `commit` change anything."""
+
+    def __init__(
+        self,
+        standard: StandardSampler,
+        grammar: GrammarSampler | None,
+        prompt_ids: Sequence[int],
+        noise: Noise,
+        *,
+        num_tokens: int,
+        end_ids: Collection[int],
+    ) -> None:
+        self._standard, self._grammar = standard, grammar
+        self._sampler: SpeculativeSampler = grammar or standard
+        self._noise = noise
+        self._end_ids = end_ids
+        self._num_logprobs = standard.params.logprobs
+        self._prompt_ids = np.array(prompt_ids, np.intp)
+        self._prompt_ids.flags.writeable = False
+        self._output_ids = np.empty(256, np.intp)
+        self._is_greedy = standard.params.temperature == 0
+        self._keeps_order = grammar is None and standard.keeps_order
+        self._is_argmax = self._is_greedy and self._keeps_order
+        self._can_promote = self._sampler.supports_exact_optimistic_promotion
+
+        self.num_tokens = num_tokens
+        self.position = 0
+        self.is_finished = False
+        self.shapes_guesses = self._can_promote and not self._is_argmax
+        self.uses_rejection = standard.params.acceptance == "rejection" and not self._is_greedy
+
+    def draw(self, logits: Logits) -> Token:
+        """Choose the next token from the target's row, and commit it."""
+        if self._is_argmax:
+            row = self._target_row(logits)
+            token_id = int(row.argmax())  # the first NaN, if there is one
+            if not math.isfinite(row[token_id]):
+                raise self._degenerate(row)
+            return self.commit(token_id, row, row)
+        processed = self.process(logits)
+        noise = None if self._is_greedy else self.noise()
+        return self.commit(self._sampler.sample_processed(processed, noise), logits, processed)
+
+    def process(self, logits: Logits) -> Logits:
+        """The target's row for the next position, as it is drawn from."""
+        row = self._target_row(logits)
+        processed = self._sampler.process_logits(row.astype(np.float32), self._history())
+        if not math.isfinite(processed.max()):
+            raise self._degenerate(row)
+        return processed
+
+    def commit(self, token_id: int, logits: Logits, processed: Logits) -> Token:
+        self._sampler.commit_token(token_id, processed)
+        if self.position == len(self._output_ids):
+            self._output_ids = np.concatenate([self._output_ids, np.empty_like(self._output_ids)])
+        self._output_ids[self.position] = token_id
+        self.position += 1
+        is_end = token_id in self._end_ids
+        self.is_finished = is_end or self._sampler.grammar_is_complete()
+        if self._num_logprobs is None:
+            return Token(token_id, is_end=is_end)
+        return scored_token(token_id, is_end, logits[: self.num_tokens], self._num_logprobs)
+
+    def noise(self, ahead: int = 0) -> Noise:
+        """The noise of the next position, or of one that lies `ahead` of it."""
+        return self._noise.fork(self.position + ahead)
+
+    def forced_tokens(self, limit: int) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        return [] if self._grammar is None or limit <= 0 else self._grammar.forced_tokens()[:limit]
+
+    def guess(
+        self, logits: Logits, path_ids: Sequence[int], top_ids: NDArray[np.integer] | Sequence[int]
+    ) -> tuple[TokenIds, NDArray[np.float64]]:
+        """Candidates to follow the unverified `path_ids`, from a draft model's row and its best ids.
+
+        A score is the processed logit plus the noise that the target will add, so the highest is the
+        likeliest to be accepted. There are none if the path ends the sequence.
+        """
+        token_ids = np.asarray(top_ids, np.intp)
+        if not self._can_follow(path_ids):
+            return token_ids[:0], np.empty(0)
+        if self._keeps_order or not self._can_promote:
+            token_ids = token_ids[token_ids < self.num_tokens]
+            token_ids, values = self._standard.cut_candidates(token_ids, logits[token_ids])
+        else:
+            row, history = self._draft_row(logits), self._history(path_ids)
+            if self._grammar is not None:
+                self._grammar.mask_logits(row, history)
+            token_ids, values = self._standard.process_candidates(row, history, max(len(token_ids), 1))
+        if self._is_greedy:
+            return token_ids, values.astype(np.float64)
+        return token_ids, values + self.noise(len(path_ids)).gumbel(token_ids)
+
+    def draw_draft(self, logits: Logits, path_ids: Sequence[int]) -> tuple[int, NDArray[np.float64]]:
+        """For rejection sampling: a draft token, and the very distribution that it was drawn from."""
+        row = self._draft_row(logits)
+        if not self._can_promote:
+            row = StandardSampler(self._standard.params).process_logits(row, self._history(path_ids))
+        elif self._can_follow(path_ids):
+            row = self._sampler.process_logits(row, self._history(path_ids))
+        if not math.isfinite(row.max()):
+            row = np.zeros_like(row)  # any distribution keeps the rule exact
+        return self.noise(len(path_ids)).fork(DRAFT_NOISE).draw(row), softmax(row)
+
+    def _can_follow(self, path_ids: Sequence[int]) -> bool:
+        if any(token_id in self._end_ids or token_id >= self.num_tokens for token_id in path_ids):
+            return False
+        if self._keeps_order or not self._can_promote:
+            return True
+        return not self._sampler.prefix_is_complete(self._history(path_ids))
+
+    def _history(self, path_ids: Sequence[int] = ()) -> History:
+        output_ids = self._output_ids[: self.position]
+        if len(path_ids):
+            output_ids = np.concatenate([output_ids, np.asarray(path_ids, np.intp)])
+        output_ids.flags.writeable = False
+        return History(self._prompt_ids, output_ids, len(path_ids))
+
+    def _target_row(self, logits: Logits) -> Logits:
+        if len(logits) < self.num_tokens:
+            raise DistributionWidthMismatch(self.num_tokens, len(logits), "entries in the target's row")
+        return logits[: self.num_tokens]
+
+    def _draft_row(self, logits: Logits) -> Logits:
+        if len(logits) >= self.num_tokens:
+            return logits[: self.num_tokens].astype(np.float32)
+        return np.concatenate([logits, np.full(self.num_tokens - len(logits), -np.inf)], dtype=np.float32)
+
+    def _degenerate(self, row: Logits) -> DegenerateDistribution:
+        if math.isfinite(row.max()):
+            return NoTokenAllowed(self.position)
+        return DegenerateDistribution(
+            self.position, "the model's logits are not finite", "check the checkpoint and rebuild the engine"
+        )
+
+
+def scored_token(token_id: int, is_end: bool, logits: Logits, num_alternatives: int) -> Token:
+    """A token with log-probabilities from the raw row."""
+    normalizer = log_normalizer(logits)
+    best = ranked_ids(logits, num_alternatives).tolist() if num_alternatives else []
+    return Token(
+        token_id,
+        is_end=is_end,
+        logprob=float(logits[token_id]) - normalizer,
+        top_logprobs=tuple((index, float(logits[index]) - normalizer) for index in best),
+    )

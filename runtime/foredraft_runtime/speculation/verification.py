@@ -1,0 +1,91 @@
+"""Walks a draft against the target's logits. Only the rows on the accepted path are ever processed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from foredraft_runtime.executor import Token
+from foredraft_runtime.sampling.sampler import Logits
+from foredraft_runtime.sampling.sequence import SequenceSampler
+from foredraft_runtime.speculation.draft import Draft
+from foredraft_runtime.speculation.errors import DraftShapeMismatch, TargetShapeMismatch, TokenOutOfRange
+from foredraft_runtime.speculation.rejection import accept_or_resample
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class SpeculativeDecodeOutput:
+    """The result of one verification."""
+
+    # The draft tokens that were emitted. The target's own correction or bonus token is not among them.
+    accepted_tokens: list[int]
+    # The target's raw row after the last of them. Unless the sequence ended, its token is already drawn.
+    next_logits: Logits
+    # The handle to the sequence's cache, in which the engine keeps the entries of `path` alone.
+    kv_cache: Any
+    # The accepted tokens' indices in the draft.
+    path: list[int]
+
+    @property
+    def acceptance_count(self) -> int:
+        return len(self.accepted_tokens)
+
+
+def validate_draft(draft: Draft, vocab_size: int, max_tokens: int | None = None) -> None:
+    """Refuse a draft that the target could not be run on."""
+    size = len(draft)
+    if max_tokens is not None and size > max_tokens:
+        raise DraftShapeMismatch(max_tokens, size, "most tokens in the draft")
+    for token_id in draft.token_ids:
+        if not isinstance(token_id, int | np.integer) or not 0 <= token_id < vocab_size:
+            raise TokenOutOfRange(token_id, vocab_size, "the draft")
+    if draft.probs is not None and len(draft.probs) != size:
+        raise DraftShapeMismatch(size, len(draft.probs), "distributions in the draft")
+    if draft.parents is None:
+        return
+    if len(draft.parents) != size:
+        raise DraftShapeMismatch(size, len(draft.parents), "parents in the draft")
+    for node, parent in enumerate(draft.parents):
+        if not isinstance(parent, int | np.integer) or not -1 <= parent < node:
+            raise DraftShapeMismatch(node - 1, parent, f"highest parent of draft token {node}")
+        if draft.probs is not None and parent != node - 1:
+            raise DraftShapeMismatch(node - 1, parent, f"parent of token {node} in a draft with `probs`")
+
+
+def verify(
+    draft: Draft,
+    logits: Logits,
+    sampler: SequenceSampler,
+    emit: Callable[[Token], bool],
+    kv_cache: Any = None,
+) -> SpeculativeDecodeOutput:
+    """Emit tokens until one is not in the draft, `emit` returns False or the sampler is finished.
+
+    Row 0 of `logits` follows the sequence's last token, and row `i + 1` follows node `i`.
+    """
+    if logits.ndim != 2 or len(logits) != len(draft) + 1:
+        num_rows = len(logits) if logits.ndim == 2 else 0
+        raise TargetShapeMismatch(len(draft) + 1, num_rows, "rows of logits from the target")
+    children: dict[tuple[int, int], int] = {}
+    for index, edge in enumerate(zip(draft.parent_indices, draft.token_ids, strict=True)):
+        children.setdefault(edge, index)
+    draft_probs = draft.probs if sampler.uses_rejection and draft.probs is not None else ()
+
+    path: list[int] = []
+    node = -1
+    while True:
+        row = node + 1
+        if row < len(draft_probs):
+            token = accept_or_resample(sampler, logits[row], int(draft.token_ids[row]), draft_probs[row])
+        else:
+            token = sampler.draw(logits[row])
+        child = children.get((node, token.id))
+        if child is not None:
+            token = Token(token.id, True, token.is_end, token.logprob, token.top_logprobs)
+            path.append(node := child)
+        if not emit(token) or child is None or sampler.is_finished:
+            accepted = [int(draft.token_ids[index]) for index in path]
+            return SpeculativeDecodeOutput(accepted, logits[node + 1], kv_cache, path)
