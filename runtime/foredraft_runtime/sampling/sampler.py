@@ -1,4 +1,4 @@
-"""The contract for samplers. Shaping, drawing and committing are apart, so a rejected token leaves no trace."""
+"""The sampler contract. Shaping, drawing and committing are apart, so rejected tokens leave no trace."""
 
 from __future__ import annotations
 
