@@ -1,0 +1,73 @@
+"""Runtime settings as TensorRT-LLM's options. The plan and the loader share this, so it stays light."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from foredraft_runtime.settings import RuntimeSettings
+
+CHECKED_VERSION = "1.2.1"
+ENGINE_FOLDER = "engine"
+# The executor refuses a fraction of 1.
+MAX_FRACTION = 0.99
+
+
+def release(version: str) -> tuple[int, ...]:
+    """The major and minor numbers of a version such as `1.3.0rc4`."""
+    return tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
+
+
+def has_engines(version: str) -> bool:
+    return release(version) < (1, 3)
+
+
+def adapter_folder(index: int) -> str:
+    """Adapters are stored by position, because a name may hold anything."""
+    return f"lora/{index}"
+
+
+def without_none(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def kv_cache_options(settings: RuntimeSettings) -> dict[str, Any]:
+    return without_none(
+        {
+            "free_gpu_memory_fraction": min(settings.kv_cache_free_gpu_mem_fraction, MAX_FRACTION),
+            "enable_block_reuse": settings.enable_prefix_reuse,
+            "host_cache_size": settings.kv_cache_host_memory_bytes or None,
+            "max_tokens": settings.kv_cache_max_tokens,
+        }
+    )
+
+
+def peft_cache_options(settings: RuntimeSettings) -> dict[str, Any]:
+    return without_none(
+        {
+            "max_adapter_size": settings.lora_cache_max_adapter_size,
+            "optimal_adapter_size": settings.lora_cache_optimal_adapter_size,
+            "device_cache_percent": settings.lora_cache_gpu_memory_fraction,
+            "host_cache_size": settings.lora_cache_host_memory_bytes,
+        }
+    )
+
+
+def llm_options(settings: RuntimeSettings, extra: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments of the LLM API as plain values, which is also the form of `trtllm-serve`'s options file."""
+    options: dict[str, Any] = {
+        "max_seq_len": settings.max_seq_len,
+        "max_batch_size": settings.max_batch_size,
+        "max_num_tokens": settings.max_num_tokens,
+        "enable_chunked_prefill": settings.enable_chunked_context,
+        "kv_cache_config": kv_cache_options(settings),
+        "scheduler_config": {"capacity_scheduler_policy": settings.batch_scheduler_policy.upper()},
+    }
+    if peft_cache := peft_cache_options(settings):
+        options["peft_cache_config"] = peft_cache
+    for name, value in extra.items():
+        is_section = isinstance(value, dict) and isinstance(options.get(name), dict)
+        options[name] = options[name] | value if is_section else value
+    if settings.speculation.mode == "none":
+        options.pop("speculative_config", None)
+    return options
