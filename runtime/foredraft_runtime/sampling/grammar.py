@@ -186,7 +186,7 @@ class GrammarSampler(SpeculativeSampler):
         return mask
 
     def _move_scout(self, path_ids: Sequence[int]) -> LLMatcher | None:
-        """The scout at the end of the path. Moving it keeps the lexer states that a new copy would rebuild."""
+        """The scout at the end of the path. Moving it keeps lexer states that a new copy would rebuild."""
         wanted = [*self._committed, *path_ids]
         num_shared = 0
         for seen, token_id in zip(self._scouted, wanted, strict=False):
