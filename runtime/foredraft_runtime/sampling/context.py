@@ -19,6 +19,7 @@ from foredraft_runtime.sampling.params import CONSTRAINTS, SamplingParams
 from foredraft_runtime.sampling.sampler import SpeculativeSampler
 from foredraft_runtime.sampling.sequence import SequenceSampler
 from foredraft_runtime.sampling.standard import StandardSampler
+from foredraft_runtime.sampling.validation import DrawnSeed
 from foredraft_runtime.speculation.errors import InvalidConfig, RequestTokenOutOfRange
 
 if TYPE_CHECKING:
@@ -97,7 +98,7 @@ class SamplingContext:
         params = replace(
             params,
             temperature=1.0 if params.temperature is None else params.temperature,
-            seed=secrets.randbits(63) if params.seed is None else params.seed,
+            seed=DrawnSeed(secrets.randbits(63)) if params.seed is None else params.seed,
             n=params.n or 1,
         )
         for name in ("logit_bias", "stop_token_ids"):

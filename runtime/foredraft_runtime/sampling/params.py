@@ -36,7 +36,7 @@ _RULES: dict[str, check.Rule] = {
     "top_k": check.top_k,
     "top_p": check.number(0, 1),
     "min_p": check.number(0, 1),
-    "seed": check.integer(-(2**63), 2**64 - 1),
+    "seed": check.seed,
     "presence_penalty": check.number(-2, 2),
     "frequency_penalty": check.number(-2, 2),
     "repetition_penalty": check.number(0.01, 100),
@@ -129,6 +129,10 @@ class SamplingParams:
         """The options that are set."""
         values = ((field.name, getattr(self, field.name)) for field in fields(self))
         return {name: value for name, value in values if value is not None}
+
+    @property
+    def is_seed_drawn(self) -> bool:
+        return isinstance(self.seed, check.DrawnSeed)
 
     @property
     def uses_beams(self) -> bool:

@@ -13,6 +13,10 @@ from foredraft_runtime.errors import InvalidRequest
 Rule = Callable[[str, Any], object]
 
 
+class DrawnSeed(int):
+    """A seed that the engine chose because the caller gave none."""
+
+
 def _refuse(name: str, value: object, expected: str) -> InvalidRequest:
     is_huge = isinstance(value, int) and value.bit_length() > 256  # Python will not print the longest
     shown = "such a large number" if is_huge else reprlib.repr(value)
@@ -57,6 +61,10 @@ def choice(*allowed: str) -> Rule:
         return value
 
     return rule
+
+
+def seed(name: str, value: Any) -> object:
+    return value if isinstance(value, DrawnSeed) else integer(-(2**63), 2**64 - 1)(name, value)
 
 
 def top_k(name: str, value: Any) -> int:
