@@ -24,6 +24,13 @@ class SpeculationSettings(_Settings):
     verification_set_size: int = Field(default=1, ge=0)
     adaptive: bool = True
 
+    @property
+    def max_depth(self) -> int:
+        """The longest run of draft tokens that one step can accept."""
+        if self.mode == "draft_model" or self.ngram_size == 1:
+            return self.max_draft_len
+        return min(self.max_draft_len, self.ngram_size - (self.mode == "lookahead"))
+
 
 class RuntimeSettings(_Settings):
     """Limits and policies of a running engine, under their Truss names where Truss has one."""

@@ -30,6 +30,11 @@ class Draft:
         """`parents`, spelled out for a chain too."""
         return range(-1, len(self) - 1) if self.parents is None else self.parents
 
+    def first(self, count: int) -> Draft:
+        """The first `count` nodes, which are a tree too."""
+        parents = None if self.parents is None else self.parents[:count]
+        return Draft(self.token_ids[:count], parents, None if self.probs is None else self.probs[:count])
+
 
 class Drafter(Protocol):
     """A user's own source of drafts. Whatever it proposes, the output stays that of plain decoding."""

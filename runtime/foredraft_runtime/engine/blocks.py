@@ -1,0 +1,175 @@
+"""Which KV blocks are free, held or cached. Their contents live in the model runners."""
+
+from __future__ import annotations
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from typing import Protocol
+
+from foredraft_runtime.engine.runner import BLOCK_SIZE
+from foredraft_runtime.engine.sequence import Sequence, blocks_for
+
+
+class SecondTier(Protocol):
+    """Where cached blocks go when the pool needs their place."""
+
+    def __contains__(self, digest: bytes) -> bool: ...
+
+    def offload(self, digest: bytes, block: int, has_draft: bool, keep: bytes | None) -> None:
+        """Copy a block out, never dropping the entry `keep` to make room."""
+
+    def restore(self, digest: bytes, block: int) -> bool:
+        """Copy an entry into `block` and forget it. Returns whether the draft's part came too."""
+
+
+class BlockPool:
+    """Reference-counted blocks with a prefix index.
+
+    A block is in exactly one state: held by sequences, idle (cached, evicted oldest first) or free.
+    Only full blocks of verified tokens are published, so a shared block is never written with new values.
+    """
+
+    def __init__(self, num_blocks: int, *, reuse: bool = True, second_tier: SecondTier | None = None) -> None:
+        self.num_blocks = num_blocks
+        self._reuse = reuse
+        self._second_tier = second_tier
+        self._holders: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        # Freed blocks are taken before new ones, so memory is touched only as it is needed.
+        self._free: list[int] = []
+        self._num_touched = 0
+        self._block_by_digest: dict[bytes, int] = {}
+        self._digest_by_block: dict[int, bytes] = {}
+        self._with_draft: set[int] = set()
+
+    @property
+    def num_held(self) -> int:
+        return len(self._holders)
+
+    @property
+    def num_available(self) -> int:
+        return self.num_blocks - len(self._holders)
+
+    def cached_prefix(self, sequence: Sequence) -> list[int | None]:
+        """The sequence's leading cached blocks; None stands for one in the second tier."""
+        blocks: list[int | None] = []
+        for index in range(self._num_reusable(sequence)):
+            digest = self._digest(sequence, index)
+            block = self._block_by_digest.get(digest)
+            if block is None and (self._second_tier is None or digest not in self._second_tier):
+                break
+            blocks.append(block)
+        return blocks
+
+    def num_shared(self, prefix: list[int | None]) -> int:
+        """How many of these blocks another sequence holds, so that taking them costs nothing."""
+        return sum(block in self._holders for block in prefix)
+
+    def digest_at(self, sequence: Sequence, index: int) -> bytes | None:
+        """The identity of the sequence's block `index`, if that block could come from the cache."""
+        return self._digest(sequence, index) if index < self._num_reusable(sequence) else None
+
+    def attach(self, sequence: Sequence, prefix: list[int | None]) -> None:
+        """Start a sequence on its cached prefix."""
+        # Hold the resident blocks first: restoring the others must not evict them.
+        resident = [block for block in prefix if block is not None]
+        for block in resident:
+            self._idle.pop(block, None)
+            self._holders[block] = self._holders.get(block, 0) + 1
+        for digest, found in zip(sequence.digests, prefix, strict=False):
+            found = self._restore(digest) if found is None else found
+            if found is None:
+                break
+            sequence.block_table.append(found)
+        for block in set(resident).difference(sequence.block_table):
+            self._release(block)
+
+        table = sequence.block_table
+        num_with_draft = next(
+            (i for i, block in enumerate(table) if block not in self._with_draft), len(table)
+        )
+        sequence.num_published = len(table)
+        sequence.num_computed = len(table) * BLOCK_SIZE
+        sequence.num_draft_computed = num_with_draft * BLOCK_SIZE
+
+    def grow(self, sequence: Sequence, num_slots: int) -> int:
+        """Give the sequence `num_slots` slots in all, or as many as there are. Returns how many it has."""
+        table = sequence.block_table
+        for _ in range(min(blocks_for(num_slots) - len(table), self.num_available)):
+            table.append(self._take())
+        return min(num_slots, len(table) * BLOCK_SIZE)
+
+    def shrink(self, sequence: Sequence, num_slots: int) -> None:
+        """Release blocks past `num_slots`, tail first, so that a prefix outlives what follows it."""
+        while len(sequence.block_table) > blocks_for(num_slots):
+            self._release(sequence.block_table.pop())
+
+    def publish(self, sequence: Sequence) -> None:
+        """Offer the sequence's newly filled blocks to later requests."""
+        num_full = sequence.num_computed // BLOCK_SIZE if self._reuse else 0
+        for index in range(sequence.num_published, num_full):
+            digest = self._digest(sequence, index)
+            if digest not in self._block_by_digest:
+                self._index(digest, sequence.block_table[index])
+        sequence.num_published = num_full
+
+    def advance_draft(self, sequence: Sequence, num_computed: int) -> None:
+        """Record that the draft model's pool holds the sequence's first `num_computed` tokens."""
+        first, last = sequence.num_draft_computed // BLOCK_SIZE, num_computed // BLOCK_SIZE
+        self._with_draft.update(sequence.block_table[first:last])
+        sequence.num_draft_computed = num_computed
+
+    def _num_reusable(self, sequence: Sequence) -> int:
+        # The last token is always computed again, for its logits.
+        return (len(sequence.token_ids) - 1) // BLOCK_SIZE if self._reuse else 0
+
+    @staticmethod
+    def _digest(sequence: Sequence, index: int) -> bytes:
+        digests = sequence.digests
+        while len(digests) <= index:
+            start = len(digests) * BLOCK_SIZE
+            tokens = array("i", sequence.token_ids[start : start + BLOCK_SIZE]).tobytes()
+            previous = digests[-1] if digests else hashlib.sha256(b"tenant" + sequence.tenant).digest()
+            digests.append(hashlib.sha256(previous + tokens).digest())
+        return digests[index]
+
+    def _index(self, digest: bytes, block: int) -> None:
+        self._block_by_digest[digest] = block
+        self._digest_by_block[block] = digest
+
+    def _restore(self, digest: bytes) -> int | None:
+        # Making room for an earlier block of the prefix may have pushed this one out.
+        if self._second_tier is None or digest not in self._second_tier:
+            return None
+        block = self._take(keep=digest)
+        if self._second_tier.restore(digest, block):
+            self._with_draft.add(block)
+        self._index(digest, block)
+        return block
+
+    def _take(self, keep: bytes | None = None) -> int:
+        if self._free:
+            block = self._free.pop()
+        elif self._num_touched < self.num_blocks:
+            block = self._num_touched
+            self._num_touched += 1
+        else:
+            block, _ = self._idle.popitem(last=False)
+            digest = self._digest_by_block.pop(block)
+            del self._block_by_digest[digest]
+            if self._second_tier is not None:
+                self._second_tier.offload(digest, block, block in self._with_draft, keep)
+        self._with_draft.discard(block)
+        self._holders[block] = 1
+        return block
+
+    def _release(self, block: int) -> None:
+        self._holders[block] -= 1
+        if self._holders[block]:
+            return
+        del self._holders[block]
+        if block in self._digest_by_block:
+            self._idle[block] = None
+        else:
+            self._free.append(block)

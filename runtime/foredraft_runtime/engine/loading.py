@@ -1,0 +1,81 @@
+"""Loads an engine directory's models into our own engine."""
+
+from __future__ import annotations
+
+import filecmp
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from foredraft_runtime.engine.capacity import count_blocks
+from foredraft_runtime.engine.core import EngineCore
+from foredraft_runtime.engine.runner import BLOCK_SIZE, ModelRunner
+from foredraft_runtime.manifest import Manifest, ModelEntry
+from foredraft_runtime.sampling.context import SamplingContext
+from foredraft_runtime.settings import RuntimeSettings
+from foredraft_runtime.speculation.draft import Drafter
+from foredraft_runtime.speculation.errors import InvalidConfig, VocabMismatch
+
+log = logging.getLogger("foredraft")
+
+RunnerLoader = Callable[[Path, ModelEntry, RuntimeSettings], ModelRunner]
+
+
+def load_core(
+    load_runner: RunnerLoader,
+    directory: Path,
+    manifest: Manifest,
+    settings: RuntimeSettings,
+    context: SamplingContext,
+    drafter: Drafter | None = None,
+) -> EngineCore:
+    draft_entry = manifest.draft if settings.speculation.mode == "draft_model" and drafter is None else None
+    if draft_entry is not None:
+        _require_same_vocabulary(directory / manifest.target.folder, directory / draft_entry.folder, context)
+    with ExitStack() as on_failure:
+
+        def load(entry: ModelEntry) -> ModelRunner:
+            runner = load_runner(directory / entry.folder, entry, settings)
+            on_failure.callback(runner.close)
+            return runner
+
+        target = load(manifest.target)
+        if settings.max_seq_len > target.max_positions:
+            raise InvalidConfig(
+                "max_seq_len",
+                settings.max_seq_len,
+                f"the model has {target.max_positions} positions",
+                "lower it",
+            )
+        draft = None if draft_entry is None else load(draft_entry)
+        free_bytes = target.free_memory()
+        if manifest.backend == "cpu":
+            free_bytes -= settings.kv_cache_host_memory_bytes or 0  # the host tier is in the same memory
+        num_blocks = count_blocks(settings, free_bytes, target.block_bytes, draft.block_bytes if draft else 0)
+        if num_blocks * BLOCK_SIZE < settings.max_seq_len:
+            log.warning(
+                "the KV cache holds %d tokens, so a request cannot reach `max_seq_len` (%d)",
+                num_blocks * BLOCK_SIZE,
+                settings.max_seq_len,
+            )
+        if settings.kv_cache_host_memory_bytes and not settings.enable_prefix_reuse:
+            log.warning("`kv_cache_host_memory_bytes` is not honoured: it holds prefixes, and reuse is off")
+        core = EngineCore(target, draft, num_blocks, settings, context, drafter)
+        on_failure.pop_all()
+    return core
+
+
+def _require_same_vocabulary(target: Path, draft: Path, context: SamplingContext) -> None:
+    """Every id that both tokenizers know must mean the same. One may know a few more."""
+    theirs = draft / "tokenizer.json"
+    if not theirs.is_file() or filecmp.cmp(target / theirs.name, theirs, shallow=False):
+        return
+    ours, other = context.tokenizer, Tokenizer.from_file(str(theirs))
+    sizes = ours.get_vocab_size(), other.get_vocab_size()
+    for token_id in range(min(t.get_vocab_size(with_added_tokens=False) for t in (ours, other))):
+        target_token, draft_token = ours.id_to_token(token_id), other.id_to_token(token_id)
+        if target_token != draft_token:
+            raise VocabMismatch(*sizes, token_id=token_id, target_token=target_token, draft_token=draft_token)

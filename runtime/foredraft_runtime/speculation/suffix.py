@@ -1,0 +1,86 @@
+"""Finds where the latest tokens stood before, and what followed them there."""
+
+from __future__ import annotations
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+# Matches are measured up to this length.
+MAX_MATCH = 24
+# Lengths of the indexed n-grams, longest first, and how many recent occurrences of each are compared.
+_ORDERS = ((6, 4), (2, 6), (1, 3))
+_SEPARATOR = -1
+
+# Next token -> (length of the longest match that it followed, number of matches that it followed).
+Matches = dict[int, tuple[int, int]]
+
+
+class SuffixIndex:
+    """Hash chains over n-grams, as in LZ77: constant work for each token added or looked up."""
+
+    def __init__(self) -> None:
+        self.token_ids: list[int] = []
+        # For each order: the last position that follows an n-gram, and from each position the one before.
+        self._tables: list[tuple[int, int, dict[int, int], array[int]]] = [
+            (order, depth, {}, array("i")) for order, depth in _ORDERS
+        ]
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def extend(self, token_ids: Iterable[int]) -> None:
+        tokens = self.token_ids
+        for token in token_ids:
+            position = len(tokens)
+            for order, _, latest, earlier in self._tables:
+                key = hash(tuple(tokens[-order:]))
+                earlier.append(latest.get(key, 0))
+                latest[key] = position
+            tokens.append(token)
+
+    def find(self, tail: tuple[int, ...], matches: Matches) -> None:
+        """Add to `matches` the continuations of the longest indexed n-gram that ends `tail`."""
+        tokens = self.token_ids
+        for order, depth, latest, earlier in self._tables:
+            position = latest.get(hash(tail[-order:]), 0)
+            if not position:
+                continue
+            for _ in range(depth):
+                length, longest = 0, min(len(tail), position)
+                while length < longest and tokens[position - 1 - length] == tail[-1 - length]:
+                    length += 1
+                if length and (token := tokens[position]) != _SEPARATOR:
+                    best, count = matches.get(token, (0, 0))
+                    matches[token] = (max(best, length), count + 1)
+                if not (position := earlier[position]):
+                    break
+            return
+
+
+class OutputMemory:
+    """Past outputs, apart for each tenant. It keeps about `max_tokens` in all, in pages."""
+
+    _PAGES_PER_TENANT = 2
+
+    def __init__(self, max_tokens: int = 65_536) -> None:
+        self._max_tokens = max_tokens
+        self._page_tokens = max_tokens // 4
+        self._pages: OrderedDict[bytes, list[SuffixIndex]] = OrderedDict()
+        self.num_tokens = 0
+
+    def pages(self, tenant: bytes) -> Sequence[SuffixIndex]:
+        return self._pages.get(tenant, ())
+
+    def remember(self, tenant: bytes, token_ids: Sequence[int]) -> None:
+        pages = self._pages.setdefault(tenant, [])
+        self._pages.move_to_end(tenant)
+        if not pages or len(pages[-1]) >= self._page_tokens:
+            pages.append(SuffixIndex())
+        added = [*token_ids[-self._page_tokens :], _SEPARATOR]
+        pages[-1].extend(added)
+        self.num_tokens += len(added)
+        if len(pages) > self._PAGES_PER_TENANT:
+            self.num_tokens -= len(pages.pop(0))
+        while self.num_tokens > self._max_tokens:
+            self.num_tokens -= sum(map(len, self._pages.popitem(last=False)[1]))

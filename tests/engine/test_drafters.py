@@ -1,0 +1,121 @@
+"""The drafters and their controller, in the simulated time of the toy models."""
+
+import random
+import zlib
+from array import array
+
+import numpy as np
+import pytest
+
+from foredraft_runtime.engine.costs import CostCurve
+from foredraft_runtime.speculation.jacobi import JacobiWindow
+from foredraft_runtime.speculation.suffix import SuffixIndex
+from tests.support.toy import SPECULATORS, ToyEngine, ToyRunner, greedy, prompt
+
+
+def erratic(context):
+    """Nothing short of the model itself can guess this."""
+    return 3 + zlib.crc32(array("i", context).tobytes()) % 250
+
+
+def wrong(context):
+    return 254 + len(context) % 3
+
+
+def seconds_for(engine, prompts, max_tokens, predict):
+    started = engine.target.clock()
+    answers = [engine.submit(ids, max_tokens) for ids in prompts]
+    engine.drain()
+    assert [answer.ids for answer in answers] == [greedy(ids, max_tokens, predict) for ids in prompts]
+    return engine.target.clock() - started
+
+
+@pytest.mark.parametrize("adaptive", [False, True])
+@pytest.mark.parametrize("speculator", SPECULATORS)
+def test_every_drafter_saves_steps_within_its_ceilings(speculator, adaptive):
+    engine = ToyEngine(speculator, adaptive=adaptive)
+    answer = engine.generate(prompt(30), 200)
+    assert answer.ids == greedy(prompt(30), 200)
+    assert answer.stats.num_steps < 130
+    assert sum(token.is_drafted for token in answer.tokens) == answer.stats.num_accepted_tokens
+    sizes, stats = engine.settings.speculation, engine.core.stats()
+    if speculator != "lookahead":  # a Jacobi window reaches further than its n-grams
+        assert len(stats.drafted_by_position) <= sizes.max_depth
+    if speculator != "draft_model":
+        assert max(nodes for ((_, nodes),) in engine.target.passes) <= sizes.max_draft_len
+
+
+def test_sizes_run_as_written_when_not_adaptive():
+    engine = ToyEngine("draft_model", target=ToyRunner(erratic), draft=ToyRunner(wrong))
+    engine.generate(prompt(5), 30)
+    assert engine.target.passes[1:-4] == [[(5, 4)]] * 25
+
+
+def test_the_jacobi_window_has_the_papers_layout_and_harvests_its_columns():
+    window, token_ids, parents = JacobiWindow(3, 4, 2, range(100, 200)), [], []
+    window.lay_out(token_ids, parents)
+    assert parents == [-1, 0, -1, 0, 1, 2, 3, 4]
+    window.advance(7, [0] * 6 + [31, 32, 33])
+    assert window.continuations(7) == [(token_ids[2], token_ids[5], 31)]
+    assert window.continuations(token_ids[1]) == [(token_ids[4], token_ids[7], 33)]
+    moved = []
+    window.lay_out(moved, [])
+    assert moved == [*token_ids[3:], 31, 32, 33]
+    for last in (41, 42):
+        window.advance(7, [0] * 6 + [last, 0, 0])
+    assert [ngram[-1] for ngram in window.continuations(7)] == [42, 41]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_suffix_matches_are_real_and_include_the_latest_long_one(seed):
+    rng = random.Random(seed)
+    text = rng.choices(range(4), k=400)
+    index = SuffixIndex()
+    index.extend(text)
+    for end in rng.sample(range(12, 399), 40):
+        tail, matches = tuple(text[end - 12 : end]), {}
+        index.find(tail, matches)
+        assert matches[text[end]][0] == 12
+        for token, (length, _) in matches.items():
+            assert bytes([*tail[-length:], token]) in bytes(text)
+
+
+@pytest.mark.parametrize("speculator", SPECULATORS)
+def test_useless_drafts_back_off_to_probes(speculator):
+    draft = ToyRunner(wrong, seconds=0.006) if speculator == "draft_model" else None
+    engine = ToyEngine(speculator, adaptive=True, target=ToyRunner(erratic), draft=draft)
+    seconds_for(engine, [prompt(8)], 200, erratic)
+    assert np.median([nodes for ((_, nodes),) in engine.target.passes[-50:]]) == 0
+    plain = seconds_for(ToyEngine(target=ToyRunner(erratic)), [prompt(8, 1)], 200, erratic)
+    assert plain / seconds_for(engine, [prompt(8, 1)], 200, erratic) >= 0.97
+
+
+def test_drafting_comes_back_when_the_draft_model_is_right_again():
+    draft = ToyRunner(wrong, seconds=0.006)
+    engine = ToyEngine("draft_model", adaptive=True, target=ToyRunner(erratic), draft=draft)
+    engine.generate(prompt(8), 200)
+    draft.predict = erratic
+    engine.generate(prompt(8, 1), 400)
+    assert engine.generate(prompt(8, 2), 100).stats.num_steps < 30
+
+
+def test_drafting_yields_to_load_and_returns_after_it():
+    draft = ToyRunner(lambda context: erratic(context) + (len(context) % 3 == 0), seconds=0.006)
+    engine = ToyEngine("draft_model", adaptive=True, target=ToyRunner(erratic), draft=draft)
+    gains = []
+    for phase, count in enumerate([2, 32, 2]):
+        prompts = [prompt(8, 100 * phase + seed) for seed in range(count)]
+        plain = seconds_for(ToyEngine(target=ToyRunner(erratic)), prompts, 60, erratic)
+        gains.append(plain / seconds_for(engine, prompts, 60, erratic))
+    assert gains[0] > 1.6 and gains[1] >= 0.97 and gains[2] > 1.6, gains
+    assert engine.core.stats().num_steps == len(engine.target.passes)
+
+
+def test_the_cost_curve_learns_a_shape_through_drift_and_stalls():
+    rng, curve = np.random.default_rng(0), CostCurve()
+    for index in range(300):
+        rows = int(rng.choice([1, 4, 8, 16, 32]))
+        slowdown = (2 if index > 150 else 1) * (10 if index % 37 == 5 else 1)
+        curve.record(rows, 0.05 * max(1, rows / 4) * slowdown * rng.lognormal(0, 0.05))
+    assert curve.seconds([1, 4, 8, 32]) == pytest.approx([0.1, 0.1, 0.2, 0.8], rel=0.2)
+    assert 12 <= curve.rows_within(0.4) <= 20

@@ -1,0 +1,205 @@
+"""The real engine over a toy model, for tests that need no kernels.
+
+The toy keeps token ids in its paged cache and reads its context back from there, so a wrong block table,
+a stale slot or a shared block that was overwritten changes what it predicts.
+"""
+
+import zlib
+from array import array
+
+import numpy as np
+
+from foredraft_runtime.engine.core import EngineCore
+from foredraft_runtime.engine.runner import BLOCK_SIZE
+from foredraft_runtime.executor import Request
+from foredraft_runtime.sampling.context import SamplingContext
+from foredraft_runtime.sampling.params import SamplingParams
+from foredraft_runtime.settings import RuntimeSettings, SpeculationSettings
+from tests.support.tiny import EOS_ID, NUM_TOKENS, byte_tokenizer
+
+TOKENIZER = byte_tokenizer()
+SPECULATORS = {
+    "draft_model": {"mode": "draft_model", "max_draft_len": 4},
+    "lookahead": {"mode": "lookahead", "max_draft_len": 12, "window_size": 3, "ngram_size": 3}
+    | {"verification_set_size": 3},
+    "suffix": {"mode": "suffix", "max_draft_len": 13, "ngram_size": 8},
+}
+
+
+def habit(context):
+    """Follows the last token by habit, but one time in five makes a choice that the whole context decides."""
+    checksum = zlib.crc32(array("i", context).tobytes())
+    return 10 + (checksum // 5 if checksum % 5 == 0 else context[-1] * 7) % 23
+
+
+def sometimes_wrong(context):
+    return habit(context) + (len(context) % 4 == 0)
+
+
+class Clock:
+    """Time as the toy models' passes spend it."""
+
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+class ToyRunner:
+    block_bytes = BLOCK_SIZE * 4
+
+    def __init__(self, predict=habit, *, vocab_size=NUM_TOKENS, max_positions=4096, clock=None, seconds=0.06):
+        self.predict, self.vocab_size, self.max_positions = predict, vocab_size, max_positions
+        self.clock, self.seconds = clock or Clock(), seconds
+        # The segments of each pass, as (rows, tree nodes).
+        self.passes = []
+        self.is_closed = False
+
+    def free_memory(self):
+        return 1 << 20
+
+    def allocate_cache(self, num_blocks):
+        self.cache = np.full((num_blocks, BLOCK_SIZE), -1, np.int32)
+
+    def cost(self, num_rows):
+        return self.seconds * max(1 + num_rows / 100, num_rows / 16)
+
+    def forward(self, segments):
+        self.passes.append([(len(s.token_ids), len(s.parents)) for s in segments])
+        self.clock.now += self.cost(sum(len(s.token_ids) for s in segments))
+        for segment in segments:
+            for slot, token in enumerate(segment.token_ids, segment.start):
+                assert 0 <= token < self.vocab_size
+                self.cache[segment.block_table[slot // BLOCK_SIZE], slot % BLOCK_SIZE] = token
+        contexts = [context for segment in segments for context in self._contexts(segment)]
+        logits = np.zeros((len(contexts), self.vocab_size), np.float32)
+        logits[:, EOS_ID] = -30
+        for row, context in zip(logits, contexts, strict=True):
+            assert len(context) <= self.max_positions
+            assert -1 not in context
+            row[self.predict(context)] = 8
+        return logits
+
+    def _contexts(self, segment):
+        end = segment.start + len(segment.token_ids)
+        slots = self.cache[list(segment.block_table)].ravel()[:end].tolist()
+        trunk = end - len(segment.parents)
+        for slot in range(end - segment.num_logits, end):
+            path = []
+            while slot >= trunk:
+                path.append(slots[slot])
+                slot = trunk + segment.parents[slot - trunk]
+            yield slots[: slot + 1] + path[::-1]
+
+    def move_slots(self, block_table, sources, start):
+        for slot, source in enumerate(sources, start):
+            token = self.cache[block_table[source // BLOCK_SIZE], source % BLOCK_SIZE]
+            self.cache[block_table[slot // BLOCK_SIZE], slot % BLOCK_SIZE] = token
+
+    def read_block(self, block):
+        return self.cache[block].view(np.uint8).copy()
+
+    def write_block(self, block, data):
+        self.cache[block] = data.view(np.int32)
+
+    def top_candidates(self, logits, k):
+        ids = np.argsort(-logits, axis=1, kind="stable")[:, :k]
+        probs = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
+        return ids.astype(np.int32), np.take_along_axis(probs, ids, axis=1)
+
+    def close(self):
+        self.is_closed = True
+
+
+class Answer:
+    """A listener that keeps what it hears."""
+
+    def __init__(self):
+        self.tokens, self.reason, self.stats, self.error = [], None, None, None
+
+    @property
+    def ids(self):
+        return [token.id for token in self.tokens]
+
+    @property
+    def has_ended(self):
+        return self.reason is not None or self.error is not None
+
+    def on_token(self, token):
+        assert not self.has_ended
+        self.tokens.append(token)
+        return True
+
+    def on_step(self):
+        pass
+
+    def on_finish(self, reason, stats):
+        self.reason, self.stats = reason, stats
+
+    def on_error(self, error):
+        self.error = error
+
+
+class ToyEngine:
+    """Steps by hand. `speculator` is a key of SPECULATORS, or the fields of SpeculationSettings."""
+
+    def __init__(
+        self, speculator=None, *, adaptive=False, target=None, draft=None, drafter=None, pool=4096, **settings
+    ):
+        fields = SPECULATORS[speculator] if isinstance(speculator, str) else speculator or {}
+        speculation = SpeculationSettings(**fields, adaptive=adaptive)
+        self.settings = RuntimeSettings(**{"max_seq_len": 2048, "speculation": speculation} | settings)
+        self.target = target or ToyRunner()
+        self.draft = draft or (
+            ToyRunner(sometimes_wrong, seconds=0.005) if speculator == "draft_model" else None
+        )
+        if self.draft:
+            self.draft.clock = self.target.clock
+        self.context = SamplingContext(TOKENIZER, [EOS_ID])
+        self.core = EngineCore(
+            self.target,
+            self.draft,
+            pool // BLOCK_SIZE,
+            self.settings,
+            self.context,
+            drafter,
+            self.target.clock,
+        )
+
+    def request(self, prompt_ids, max_tokens, *, cache_salt=None, speculate=True, **options):
+        params = self.context.resolve(
+            SamplingParams(**{"max_tokens": max_tokens, "temperature": 0} | options)
+        )
+        return Request(list(prompt_ids), params, Answer(), cache_salt=cache_salt, speculate=speculate)
+
+    def submit(self, *args, **options):
+        job = self.core.prepare(self.request(*args, **options))
+        self.core.add(job)
+        job.request.listener.job = job
+        return job.request.listener
+
+    def drain(self):
+        for _ in range(5000):
+            if self.core.is_idle:
+                return
+            self.core.step()
+        raise AssertionError("the engine makes no progress")
+
+    def generate(self, *args, **options):
+        answer = self.submit(*args, **options)
+        self.drain()
+        if answer.error:
+            raise answer.error
+        return answer
+
+
+def greedy(prompt_ids, count, predict=habit):
+    """What the toy says with no engine at all."""
+    ids = list(prompt_ids)
+    for _ in range(count):
+        ids.append(predict(ids))
+    return ids[len(prompt_ids) :]
+
+
+def prompt(length, seed=0):
+    return np.random.default_rng(seed).integers(10, 33, length).tolist()
