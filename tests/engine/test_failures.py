@@ -22,8 +22,9 @@ def choking_on(token):
 def submit(executor, request):
     """Returns an event that is set when the request has ended."""
     ended, answer = threading.Event(), request.listener
-    for name in ("on_finish", "on_error"):
-        setattr(answer, name, lambda *args, call=getattr(answer, name): (call(*args), ended.set()))
+    on_finish, on_error = answer.on_finish, answer.on_error
+    answer.on_finish = lambda *args: (on_finish(*args), ended.set())
+    answer.on_error = lambda error: (on_error(error), ended.set())
     executor.submit(request)
     return ended
 

@@ -8,7 +8,7 @@ from tests.support.toy import ToyEngine, greedy, prompt
 
 def test_a_request_that_can_never_fit_fails_at_once_and_blocks_nobody():
     engine = ToyEngine(pool=64, max_seq_len=256)
-    with pytest.raises(InvalidRequest, match="needs 108 tokens.*KV cache holds 64"):
+    with pytest.raises(InvalidRequest, match=r"needs 108 tokens.*KV cache holds 64"):
         engine.submit(prompt(100), 8)
     assert engine.generate(prompt(8), 8).ids == greedy(prompt(8), 8)
 

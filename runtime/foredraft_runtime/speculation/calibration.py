@@ -13,7 +13,9 @@ from foredraft_runtime.speculation.suffix import Matches
 Evidence = dict[int, list[tuple[str, float]]]
 
 _MATCH_LENGTHS = (1, 2, 3, 4, 6, 10, 16, 24)
-_LEARNING_RATE = 0.06
+_LEARNING_RATE = 0.04
+# The bias follows about the last 40 tokens.
+_BIAS_DECAY = 0.975
 _MAX_WEIGHT = 16.0
 
 # Starting values only: every verified token corrects them. A name that begins with `+` applies where the
@@ -76,7 +78,7 @@ def gather_evidence(
     for token in pooled:
         evidence.setdefault(token, []).append((f"{mark}pool", 1.0))
     for features in evidence.values():
-        features.append((f"{mark}bias", 1.0))
+        features.append((f"{mark}bias", 1.0))  # always last
     return evidence
 
 
@@ -85,6 +87,7 @@ class Calibration:
 
     def __init__(self) -> None:
         self.weights = dict(_INITIAL_WEIGHTS)
+        self._information = {"bias": 4.0, "+bias": 3.0}
 
     def probabilities(self, evidence: Evidence) -> dict[int, float]:
         weights = self.weights
@@ -96,8 +99,15 @@ class Calibration:
         return {token: value / total for token, value in odds.items()}
 
     def learn(self, evidence: Evidence, chosen: int) -> None:
-        weights = self.weights
-        for token, probability in self.probabilities(evidence).items():
-            step = _LEARNING_RATE * ((token == chosen) - probability)
-            for name, value in evidence[token]:
-                weights[name] = min(max(weights[name] + step * value, -_MAX_WEIGHT), _MAX_WEIGHT)
+        probabilities = self.probabilities(evidence)
+        for token, probability in probabilities.items():
+            for name, value in evidence[token][:-1]:
+                self._move(name, _LEARNING_RATE * ((token == chosen) - probability) * value)
+        # Gradient steps shrink with the probabilities, and would take hundreds of tokens to give up on
+        # useless drafts. So the bias takes Newton steps, which keep their size.
+        bias, covered = next(iter(evidence.values()))[-1][0], sum(probabilities.values())
+        self._information[bias] = max(self._information[bias] * _BIAS_DECAY + covered * (1 - covered), 0.7)
+        self._move(bias, ((chosen in evidence) - covered) / self._information[bias])
+
+    def _move(self, name: str, step: float) -> None:
+        self.weights[name] = min(max(self.weights[name] + step, -_MAX_WEIGHT), _MAX_WEIGHT)

@@ -15,7 +15,7 @@ from foredraft_runtime.speculation.fixed import chain_lengths
 from foredraft_runtime.speculation.growth import TreeGrower
 from foredraft_runtime.speculation.jacobi import JacobiWindows
 from foredraft_runtime.speculation.payoff import Payoff
-from foredraft_runtime.speculation.selection import Pick, Selection, best_first, select
+from foredraft_runtime.speculation.selection import MIN_PROBABILITY, Pick, Selection, best_first, select
 from foredraft_runtime.speculation.sources import Sources
 from foredraft_runtime.speculation.tree import CandidateTree, Node, as_draft
 from foredraft_runtime.speculation.turn import Turn
@@ -123,7 +123,7 @@ class Controller:
             return picks
         factor = _TRIAL_FACTORS[trial % len(_TRIAL_FACTORS)]
         count = int(len(picks) * factor) + (2 if factor > 1 else 0)
-        return list(itertools.islice(best_first(trees, floor=0.03), min(count, limit)))
+        return list(itertools.islice(best_first(trees, floor=MIN_PROBABILITY), min(count, limit)))
 
     def _add_windows(
         self, windows: JacobiWindows, turns: list[Turn], selection: Selection, seconds: list[float]
@@ -146,6 +146,7 @@ class Controller:
 def _pool_hits(tree: CandidateTree, token_ids: list[int]) -> int:
     """How many accepted tokens no source but the Jacobi pool had proposed."""
     return sum(
-        {name for name, _ in (node.evidence or {}).get(token, ())} == {"pool", "bias"}
+        {name for name, _ in evidence.get(token, ())} == {"pool", "bias"}
         for node, token in zip(tree.root.walk(token_ids), token_ids[:-1], strict=False)
+        for evidence in node.evidence
     )

@@ -7,11 +7,9 @@ from collections.abc import Callable, Sequence
 from foredraft_runtime.engine.costs import CostCurve
 from foredraft_runtime.speculation.draft_model import DraftModel, Reading
 from foredraft_runtime.speculation.payoff import Payoff
-from foredraft_runtime.speculation.selection import Pick, Selection, select
+from foredraft_runtime.speculation.selection import MIN_PROBABILITY, Pick, Selection, select
 from foredraft_runtime.speculation.tree import CandidateTree, Node
 
-# A node's children matter only if they are likely enough to be verified themselves.
-_MIN_DOUBT = 0.03
 # Reading a backlog serves the steps to come too; it is charged as if spread over this many tokens.
 _BACKLOG_HORIZON = 64
 
@@ -37,7 +35,7 @@ class TreeGrower:
         selection = select(trees, seconds, spent)
         for _ in range(max(tree.max_depth for tree in trees)):
             rate = selection.num_expected_tokens / (selection.seconds + spent)
-            doubts = self._doubts(trees, readings, selection)
+            doubts = self._doubts(trees, readings, selection, rate)
             batch, doubt = self._worthwhile(readings, doubts, rate)
             if not batch and not spent:
                 batch, doubt = self._probe(readings, doubts)
@@ -58,9 +56,15 @@ class TreeGrower:
         return selection
 
     def _doubts(
-        self, trees: Sequence[CandidateTree], readings: Sequence[Reading], selection: Selection
+        self, trees: Sequence[CandidateTree], readings: Sequence[Reading], selection: Selection, rate: float
     ) -> list[tuple[Pick, float]]:
-        """For each unread node: the chance of reaching it and then missing with its best candidate."""
+        """For each unread node: the chance of reaching it and then missing with its best candidate.
+
+        A better candidate would have to earn its own row in the target's pass, so that price is taken off.
+        """
+        # It could also take the place of the weakest node chosen so far.
+        weakest = selection.picks[-1].probability if selection.picks else 1.0
+        price = max(min(rate * selection.marginal_seconds, weakest), MIN_PROBABILITY)
         doubts = []
         for pick in [*(Pick(index, tree.root, 1.0) for index, tree in enumerate(trees)), *selection.picks]:
             tree, node = trees[pick.tree], pick.node
@@ -70,7 +74,7 @@ class TreeGrower:
                 and self._model.can_read(readings[pick.tree], node)
             ):
                 options = tree.options(node)
-                doubts.append((pick, pick.probability * (1 - options[0][0] if options else 1) - _MIN_DOUBT))
+                doubts.append((pick, pick.probability * (1 - options[0][0] if options else 1) - price))
         return doubts
 
     def _worthwhile(

@@ -11,6 +11,8 @@ from foredraft_runtime.speculation.tree import CandidateTree, Node
 
 # Kernels work in tiles, so the price of one more row is judged over a few.
 _TILE = 8
+# Below this, a node costs more in bookkeeping than it returns.
+MIN_PROBABILITY = 0.03
 
 
 @dataclass(slots=True)
@@ -26,6 +28,8 @@ class Selection:
     picks: list[Pick]
     num_expected_tokens: float
     seconds: float
+    # The cost of each further node.
+    marginal_seconds: float
 
 
 def best_first(trees: Sequence[CandidateTree], floor: float = 0.0) -> Iterator[Pick]:
@@ -60,7 +64,7 @@ def select(trees: Sequence[CandidateTree], seconds: Sequence[float], spent: floa
     num_tokens = best_tokens = float(len(trees))
     best_count, best_rate = 0, num_tokens / (seconds[0] + spent)
     picks: list[Pick] = []
-    for count, pick in enumerate(itertools.islice(best_first(trees, floor=0.02), limit), 1):
+    for count, pick in enumerate(itertools.islice(best_first(trees, floor=MIN_PROBABILITY), limit), 1):
         picks.append(pick)
         num_tokens += pick.probability
         rate = num_tokens / (seconds[count] + spent)
@@ -71,4 +75,7 @@ def select(trees: Sequence[CandidateTree], seconds: Sequence[float], spent: floa
         ahead = min(count + _TILE, limit)
         if (num_tokens + pick.probability * (ahead - count)) / (seconds[ahead] + spent) <= best_rate:
             break
-    return Selection(picks[:best_count], best_tokens, seconds[best_count])
+    ahead = min(best_count + _TILE, limit)
+    behind = max(ahead - _TILE, 0)
+    marginal = (seconds[ahead] - seconds[behind]) / max(ahead - behind, 1)
+    return Selection(picks[:best_count], best_tokens, seconds[best_count], marginal)

@@ -19,7 +19,8 @@ class Node:
     path: tuple[int, ...]
     tail: tuple[int, ...]
     children: dict[int, Node] = field(default_factory=dict)
-    evidence: Evidence | None = None
+    # What the sources said of its children: without the draft model, with it, or both in turn.
+    evidence: list[Evidence] = field(default_factory=list)
     # (probability given this node, token) for what may follow, likeliest first.
     options: list[tuple[float, int]] | None = None
     # Set once the draft model has read this node: its candidates.
@@ -42,7 +43,7 @@ class Node:
             yield node
 
     def set_guesses(self, guesses: Candidates) -> None:
-        self.guesses, self.evidence, self.options = guesses, None, None
+        self.guesses, self.options = guesses, None
 
 
 def new_root(token_ids: Sequence[int]) -> Node:
@@ -91,12 +92,12 @@ class CandidateTree:
             index.find(node.tail, matches)
         pooled = {chain[depth] for chain in self.pooled if len(chain) > depth and chain[:depth] == node.path}
         recycled = self.recycled.find(self.tenant, node.tail)
-        node.evidence = gather_evidence(matches, recycled, list(pooled), node.guesses)
-        probabilities = self.calibration.probabilities(node.evidence)
+        node.evidence.append(gather_evidence(matches, recycled, list(pooled), node.guesses))
+        probabilities = self.calibration.probabilities(node.evidence[-1])
         return sorted(((probability, token) for token, probability in probabilities.items()), reverse=True)
 
     def learn(self, token_ids: Sequence[int]) -> None:
         """Train on the tokens that really followed. Candidates that were never sent teach as much."""
         for node, token in zip(self.root.walk(token_ids), token_ids, strict=False):
-            if node.evidence:
-                self.calibration.learn(node.evidence, token)
+            for evidence in filter(None, node.evidence):
+                self.calibration.learn(evidence, token)
