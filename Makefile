@@ -1,0 +1,55 @@
+# `make demo` and `make test` set up everything they need in .venv.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# A second environment, which tests the built wheel on the library versions that TensorRT-LLM pins.
+PINNED := $(VENV)/pinned
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+KERNELS := $(shell find runtime/kernels -type f)
+PROMPT := Fix the bug in this function, and reply with the whole function: \
+def mean(values): return sum(values) / len(values) + 1
+
+.PHONY: demo test lint test-slow install lock clean
+
+demo: install
+	$(BIN)/foredraft run truss_configs/smollm2-360m-draft/config.yaml "$(PROMPT)" --temperature 0
+
+test: lint $(PINNED)/.installed
+	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir $(PINNED)/wheel .
+	$(PINNED)/bin/python $(PIP_INSTALL) --no-deps --force-reinstall $(PINNED)/wheel/foredraft-*.whl
+	$(PINNED)/bin/pytest -q -n 2 --dist loadfile -m pinned $$(grep -rl 'mark\.pinned' tests --include='*.py')
+
+lint: install $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Installs into fresh environments, which takes several minutes each.
+test-slow: install $(VENV)/.dev
+	$(BIN)/pytest -q -m slow
+
+install: $(VENV)/.installed
+
+$(VENV)/.base: requirements/base.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python $(PIP_INSTALL) -r $<
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.base pyproject.toml $(KERNELS)
+	$(BIN)/python $(PIP_INSTALL) --no-deps --no-build-isolation --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base requirements/dev.txt
+	$(BIN)/python $(PIP_INSTALL) -r requirements/dev.txt
+	touch $@
+
+$(PINNED)/.installed: requirements/pinned.txt | $(VENV)/.base
+	test -x $(PINNED)/bin/python || $(BIN)/python -m venv $(PINNED)
+	$(PINNED)/bin/python $(PIP_INSTALL) -r $<
+	touch $@
+
+clean:
+	rm -rf $(VENV) build
