@@ -73,6 +73,14 @@ class Document:
         line = start.line + 1 if start else 1
         return Diagnostic(self.name, line, severity, code, key, message, hint, excerpt, span)
 
+    def alias(self, old: KeyPath, new: KeyPath) -> None:
+        """Lets findings about `new` point at the lines of `old`, which stands for it."""
+        for path in [path for path in self.places if path[: len(old)] == old]:
+            moved = new + path[len(old) :]
+            self.places.setdefault(moved, self.places[path])
+            if path in self.spellings:
+                self.spellings[moved] = self.spellings[path]
+
     @property
     def lines(self) -> list[str]:
         """The text's lines with their ends, broken where YAML breaks them."""
