@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from foredraft.config import Config
 
 GIB = 2**30
 
@@ -51,8 +55,8 @@ ACCELERATORS = {
         _gpu("RTX_PRO_6000", 94.97, 120, 1597, 500),
         _gpu("H100", 79.18, 90, 3350, 989),
         _gpu("H200", 139.8, 90, 4800, 989),
-        _gpu("B200", 178.35, 100, 8000, 2250),
-        _gpu("B300", 267.7, 103, 8000, 2250),
+        _gpu("B200", 178.35, 100, 7700, 2250),
+        _gpu("B300", 267.7, 103, 7750, 2250),
         _gpu("GB300", 276.5, 103, 8000, 2500),
         # Truss gives no specification for this name. NVIDIA's GB10 is assumed.
         _gpu("B10", 119.7, 121, 273, 125),
@@ -69,6 +73,8 @@ class Device:
     memory_bytes: int | None
     count: int = 1
     gpu: Accelerator | None = None
+    # Of the host: what would be available if nothing else ran.
+    installed_bytes: int | None = None
 
     @classmethod
     def of(cls, gpu: Accelerator, count: int = 1) -> Device:
@@ -76,3 +82,10 @@ class Device:
 
     def __str__(self) -> str:
         return self.name if self.count == 1 else f"{self.name}:{self.count}"
+
+
+def deployed_device(config: Config) -> Device:
+    """The GPUs that the config asks for."""
+    if config.resources.gpu is None:
+        return Device("no accelerator", None)
+    return Device.of(ACCELERATORS[config.resources.gpu], config.resources.num_gpus)

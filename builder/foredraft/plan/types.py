@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from foredraft.checkpoints.facts import ModelFacts
     from foredraft.config import CheckpointRepository
     from foredraft.plan.accelerators import Device
+    from foredraft.plan.trtllm import TrtllmPlan
     from foredraft_runtime.settings import Backend, RuntimeSettings, SpeculationSettings
 
 Severity = Literal["error", "warning", "note"]
+# New values by dotted config key; `None` removes the key.
+Changes = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -44,14 +47,19 @@ class Notice:
     def __str__(self) -> str:
         return f"`{self.path}`: {self.message}"
 
+    @classmethod
+    def parse(cls, text: str) -> Notice:
+        path, _, message = text.partition("`: ")
+        return cls(path.removeprefix("`"), message)
+
 
 @dataclass(frozen=True)
 class Step:
-    """One stage of the build. `argv` is empty for a stage that runs inside `foredraft build`."""
+    """One command of the build."""
 
     name: str
     description: str
-    argv: tuple[str, ...] = ()
+    argv: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -60,8 +68,8 @@ class Parallelism:
     pipeline: int = 1
     # Context parallelism copies the weights, and splits only the prompt's attention.
     context: int = 1
-    # Ranks of the tensor group among which whole experts are dealt; `None` leaves it to the back end.
-    expert: int | None = None
+    # Each rank runs attention for its own requests, so only the experts are split.
+    has_attention_dp: bool = False
 
     @property
     def num_devices(self) -> int:
@@ -79,7 +87,8 @@ class ModelPlan:
     # On `cpu`: bf16, int8 or int4. On `torch`: the dtype. On `trtllm`: the Truss quantization type.
     weight_format: str
     # The format of the output head, where it differs from the back end's own choice.
-    head_format: str | None = None
+    head_format: Literal["int8", "int4"] | None = None
+    head_group_size: Literal[32, 64, 128] = 128
     kv_cache_8bit: bool = False
     parallelism: Parallelism = Parallelism()
 
@@ -105,6 +114,8 @@ class MemoryPlan:
     full_sequences: int
     # Whether the models load and one full-length sequence runs.
     fits: bool
+    # The longest sequence that the pools could hold.
+    longest_sequence: int
 
     @property
     def fixed_bytes(self) -> int:
@@ -129,8 +140,12 @@ class Plan:
     draft: ModelPlan | None
     runtime: RuntimeSettings
     task: Literal["generate", "encode"] = "generate"
-    # TensorRT-LLM's two flows: built engines, or its PyTorch runtime. `None` on other back ends.
-    flow: Literal["engine", "pytorch"] | None = None
+    has_adapters: bool = False
+    # MTP and Eagle draft with one more layer of the target's own shape.
+    has_draft_layer: bool = False
+    keeps_all_logits: bool = False
+    # Whether sliding-window layers give back the blocks that have left their window.
+    frees_windows: bool = False
     decisions: tuple[Decision, ...] = ()
     notices: tuple[Notice, ...] = ()
     findings: tuple[Finding, ...] = ()
@@ -138,8 +153,14 @@ class Plan:
     # `None` where a model's shape or the device is unknown.
     memory: MemoryPlan | None = None
     build_memory: BuildMemory | None = None
-    # The back end's own decisions, as JSON values.
-    details: dict[str, Any] = field(default_factory=dict)
+    # When it does not fit: alternatives, each of which does.
+    remedies: tuple[Changes, ...] = ()
+    trtllm: TrtllmPlan | None = None
+
+    @property
+    def flow(self) -> str | None:
+        """TensorRT-LLM's `engine` or `pytorch` flow; `None` on the other back ends."""
+        return self.trtllm.flow if self.trtllm else None
 
     @property
     def models(self) -> tuple[ModelPlan, ...]:

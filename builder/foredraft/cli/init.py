@@ -1,0 +1,118 @@
+"""`foredraft init`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from foredraft_runtime.errors import ForedraftError
+
+if TYPE_CHECKING:
+    from foredraft.config import CheckpointRepository
+    from foredraft.plan import Plan
+
+logger = logging.getLogger("foredraft")
+
+
+def _accelerator(_ctx: click.Context, _param: click.Parameter, value: str | None) -> str | None:
+    from foredraft.plan.accelerators import ACCELERATORS
+
+    if value is None or value.lower() == "cpu":
+        return value and "cpu"
+    if not re.fullmatch(rf"({'|'.join(ACCELERATORS)})(:[1-8])?", value.upper()):
+        raise click.BadParameter(f"use cpu, or one of {', '.join(ACCELERATORS)} with a count such as :2")
+    return value.upper()
+
+
+@click.command("init")
+@click.argument("repo")
+@click.option(
+    "--accelerator",
+    metavar="NAME[:COUNT]",
+    callback=_accelerator,
+    help="A GPU such as H100:2, or `cpu` for this machine.  [default: the smallest GPU that fits]",
+)
+@click.option("--draft", metavar="REPO", help="A draft model, in place of lookahead.")
+@click.option("--no-speculation", is_flag=True, help="Write no speculator.")
+@click.option(
+    "--max-seq-len", type=click.IntRange(2, 1_048_576), help="Prompt plus output.  [default: up to 8192]"
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path, allow_dash=True),
+    default="config.yaml",
+    show_default=True,
+    help="A file, a folder, or - for stdout.",
+)
+@click.option("--force", is_flag=True, help="Replace the file if it exists.")
+@click.option("--offline", is_flag=True, help="Use only cached and shipped facts about models.")
+def command(
+    repo: str,
+    accelerator: str | None,
+    draft: str | None,
+    no_speculation: bool,
+    max_seq_len: int | None,
+    output: Path,
+    force: bool,
+    offline: bool,
+) -> None:
+    """Write a config that fits REPO, a Hugging Face id or a checkpoint's folder."""
+    import yaml
+
+    from foredraft.checks import require_valid
+    from foredraft.plan.starter import Wishes, propose
+
+    if draft and no_speculation:
+        raise click.UsageError("--draft and --no-speculation contradict each other")
+    is_stdout = str(output) == "-"
+    if not is_stdout and (output.is_dir() or not output.suffix):
+        output /= "config.yaml"
+    if not is_stdout and output.exists() and not force:
+        raise ForedraftError(f"`{output}` exists already", "choose another file with `-o`, or add `--force`")
+
+    # The folder that is to hold the config may not exist yet, and `..` does not resolve through such a one.
+    folder = output.parent.resolve()
+    base = folder if folder.is_dir() else None
+    wishes = Wishes(
+        _repository(repo, base),
+        _repository(draft, base) if draft else None,
+        accelerator,
+        max_seq_len,
+        speculates=not no_speculation,
+    )
+    config, plan = propose(wishes, folder, offline)
+    require_valid(config, offline=True)
+    text = yaml.safe_dump(config.to_dict(), sort_keys=False, allow_unicode=True)
+    if is_stdout:
+        click.echo(text, nl=False)
+        logger.info("%s", _summary(plan))
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    output.write_text(text, encoding="utf-8")
+    logger.info("wrote %s: %s\nnext: foredraft plan %s", output, _summary(plan), shlex.quote(str(output)))
+
+
+def _repository(name: str, base: Path | None) -> CheckpointRepository:
+    from foredraft.config import CheckpointRepository, redact
+
+    if os.path.isdir(name):  # noqa: PTH112 (unlike Path's, it accepts any text)
+        path = Path(name).resolve()
+        return CheckpointRepository(source="LOCAL", repo=os.path.relpath(path, base) if base else str(path))
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+        message = f"`{redact(name)}` is neither a folder nor a Hugging Face id"
+        raise ForedraftError(message, "an id looks like `Qwen/Qwen3-8B`")
+    return CheckpointRepository(source="HF", repo=name)
+
+
+def _summary(plan: Plan) -> str:
+    text = f"{plan.target.weight_format} on {plan.device}"
+    if plan.memory and plan.task == "generate":
+        text += f", with room for {plan.memory.full_sequences} x {plan.runtime.max_seq_len} tokens"
+    return text

@@ -1,0 +1,80 @@
+"""What this machine has and can run. The only part of planning that looks outside its arguments."""
+
+from __future__ import annotations
+
+import importlib.util
+import platform
+import shutil
+import subprocess
+from dataclasses import replace
+
+from foredraft.plan.accelerators import ACCELERATORS, Device
+from foredraft_runtime.settings import Backend
+
+_MIB = 2**20
+
+
+def local_gpus() -> Device | None:
+    """The NVIDIA GPUs here, taken to be all like the first."""
+    program = shutil.which("nvidia-smi")
+    if program is None:
+        return None
+    query = [program, "--query-gpu=name,memory.total,compute_cap", "--format=csv,noheader,nounits"]
+    try:
+        lines = subprocess.run(
+            query, capture_output=True, text=True, timeout=20, check=True
+        ).stdout.splitlines()
+        name, mebibytes, capability = (part.strip() for part in lines[0].rsplit(",", 2))
+        memory_bytes, sm = int(mebibytes) * _MIB, round(float(capability) * 10)
+    except (OSError, subprocess.SubprocessError, IndexError, ValueError):
+        return None
+    # Speeds come from the most similar GPU of the table.
+    like = min(
+        ACCELERATORS.values(), key=lambda gpu: (abs(gpu.sm - sm), abs(gpu.memory_bytes - memory_bytes))
+    )
+    return Device.of(replace(like, name=name, memory_bytes=memory_bytes, sm=sm), len(lines))
+
+
+def host() -> Device:
+    import psutil
+
+    from foredraft_runtime.backends.cpu.resources import available_memory
+
+    return Device("this machine", available_memory(), installed_bytes=psutil.virtual_memory().total)
+
+
+def torch_gpu() -> Device | None:
+    """The GPU that PyTorch would use. PyTorch is imported only where there is one to find."""
+    if unavailable_reason("torch"):
+        return None
+    if platform.system() == "Darwin" and platform.machine() == "arm64":
+        return replace(host(), name="the Apple GPU")
+    if gpus := local_gpus():
+        import torch
+
+        if torch.cuda.is_available():
+            return replace(gpus, count=1)
+    return None
+
+
+def unavailable_reason(backend: Backend) -> str | None:
+    """Why the back end cannot run here, whatever the model."""
+    if backend == "trtllm":
+        from foredraft.building import trtllm
+
+        return trtllm.unavailable_reason()
+    if backend == "cpu":
+        from foredraft_runtime.backends import cpu
+
+        return None if cpu.is_available() else "its kernels were not compiled at installation"
+    if importlib.util.find_spec("foredraft_runtime.backends.torch") is None:
+        return "it is not part of this installation"
+    missing = [name for name in ("torch", "transformers") if importlib.util.find_spec(name) is None]
+    return f"`{missing[0]}` is not installed" if missing else None
+
+
+INSTALL_HINTS: dict[Backend, str] = {
+    "trtllm": "on Linux with an NVIDIA GPU, `pip install 'foredraft[trtllm]'`",
+    "cpu": "install a C++ compiler, then `pip install --force-reinstall --no-cache-dir foredraft`",
+    "torch": "`pip install 'foredraft[torch]'`",
+}
