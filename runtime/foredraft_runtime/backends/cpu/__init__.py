@@ -1,0 +1,26 @@
+"""The `cpu` back end: our engine's model runner, on native kernels. Importing it loads no native code."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from foredraft_runtime.backends.cpu.architecture import unsupported_reason
+from foredraft_runtime.backends.cpu.native import instruction_set, is_available
+
+if TYPE_CHECKING:
+    from foredraft_runtime.engine.runner import ModelRunner
+    from foredraft_runtime.manifest import ModelEntry
+    from foredraft_runtime.settings import RuntimeSettings
+
+__all__ = ["instruction_set", "is_available", "load_runner", "unsupported_reason"]
+
+
+def load_runner(folder: Path, entry: ModelEntry, settings: RuntimeSettings) -> ModelRunner:
+    """Load the model that `foredraft.building.cpu.build_model` packed into `folder`."""
+    from foredraft_runtime.backends.cpu.native import require_kernels
+
+    require_kernels()
+    from foredraft_runtime.backends.cpu.runner import CpuRunner
+
+    return CpuRunner(folder, num_threads=settings.num_threads, kv_cache_8bit=settings.kv_cache_8bit)

@@ -1,0 +1,103 @@
+"""`ModelRunner` on the native kernels. An index out of range raises ValueError and changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft_runtime.backends.cpu._kernels import Model
+from foredraft_runtime.backends.cpu.architecture import read_architecture
+from foredraft_runtime.backends.cpu.native import instruction_set
+from foredraft_runtime.backends.cpu.program import describe
+from foredraft_runtime.backends.cpu.resources import available_memory, default_threads
+from foredraft_runtime.backends.cpu.weights import REBUILD_HINT, Weights
+from foredraft_runtime.engine.runner import Logits, Segment
+from foredraft_runtime.errors import EngineLoadError, EngineStopped, InvalidRequest
+
+MAX_THREADS = 1024
+
+
+class CpuRunner:
+    def __init__(self, folder: Path, num_threads: int | None = None, kv_cache_8bit: bool = False) -> None:
+        self.num_threads = num_threads or min(default_threads(), MAX_THREADS)
+        if self.num_threads > MAX_THREADS:
+            raise EngineLoadError(
+                f"`num_threads` is {num_threads}, above the limit of {MAX_THREADS}",
+                "leave it unset, for one thread a core",
+            )
+        self.instruction_set = instruction_set()
+        try:
+            weights = Weights(folder, self.num_threads)
+            arch = read_architecture(weights.hf_config)
+            model = describe(arch, weights, self.instruction_set, self.num_threads, kv_cache_8bit)
+        except OSError as error:
+            raise EngineLoadError(f"cannot read the weights in `{folder}`: {error}", REBUILD_HINT) from error
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            raise EngineLoadError(f"the weights in `{folder}` are damaged: {error}", REBUILD_HINT) from error
+        except (MemoryError, RuntimeError) as error:
+            raise EngineLoadError(
+                f"the system refused the memory or the threads for `{folder}`: {error}",
+                "raise the process's limits, or lower `num_threads`",
+            ) from error
+        self._model: Model | None = model
+        self.weights: NDArray[np.uint8] | None = weights.data
+        self.vocab_size = arch.vocab_size
+        self.max_positions = arch.max_positions
+        self.block_bytes = model.block_bytes
+
+    def _open_model(self) -> Model:
+        if self._model is None:
+            raise EngineStopped("the model has been closed")
+        return self._model
+
+    def free_memory(self) -> int:
+        return available_memory()
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        try:
+            self._open_model().allocate_cache(num_blocks)
+        except MemoryError as error:
+            raise EngineLoadError(
+                f"cannot reserve {num_blocks * self.block_bytes / 1e9:.2f} GB for the KV cache",
+                "lower `kv_cache_free_gpu_mem_fraction`, `max_batch_size` or `max_seq_len`",
+            ) from error
+
+    def forward(self, segments: Sequence[Segment]) -> Logits:
+        fields, num_logits = [], 0
+        for segment in segments:
+            if segment.adapter is not None:
+                raise InvalidRequest(
+                    f"the `cpu` back end cannot apply the LoRA adapter `{segment.adapter}`", param="model"
+                )
+            fields.append(
+                (segment.token_ids, segment.start, segment.block_table, segment.parents, segment.num_logits)
+            )
+            num_logits += segment.num_logits
+        logits = np.empty((num_logits, self.vocab_size), np.float32)
+        self._open_model().forward(fields, logits)
+        return logits
+
+    def move_slots(self, block_table: Sequence[int], sources: Sequence[int], start: int) -> None:
+        self._open_model().move_slots(block_table, sources, start)
+
+    def read_block(self, block: int) -> NDArray[np.uint8]:
+        data = np.empty(self.block_bytes, np.uint8)
+        self._open_model().read_block(block, data)
+        return data
+
+    def write_block(self, block: int, data: NDArray[np.uint8]) -> None:
+        self._open_model().write_block(block, data)
+
+    def top_candidates(self, logits: Logits, k: int) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        shape = len(logits), min(k, logits.shape[1])
+        ids, probabilities = np.empty(shape, np.int32), np.empty(shape, np.float32)
+        if ids.size:
+            self._open_model().top_candidates(np.ascontiguousarray(logits, np.float32), ids, probabilities)
+        return ids, probabilities
+
+    def close(self) -> None:
+        # A pass in progress on another thread holds a reference of its own.
+        self._model = self.weights = None

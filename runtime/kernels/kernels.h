@@ -1,0 +1,121 @@
+// The kernels' interface. Each instruction set compiles kernels.cpp into one table of these functions.
+//
+// Every number that a kernel produces is summed in an order that depends only on the model and the
+// token's position: rows share loads, never accumulators.
+//
+// This header holds no functions. The linker keeps one copy of an inline function, and it could be the
+// copy that was compiled for an instruction set that the CPU lacks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace foredraft {
+
+// A matrix is a run of panels of 32 outputs. A panel is a run of lines, with 4 bytes for each output.
+constexpr int kPanelOutputs = 32;
+constexpr int kLineBytes = 128;
+// Products walk a panel in chunks that stay in the first-level cache while every row uses them.
+constexpr int kChunkLines = 128;
+constexpr int kMaxRows = 256;
+
+// In the integer formats, each group of inputs ends with a line of float scales.
+enum class Format {
+  bf16,         // A line holds 2 inputs.
+  int8,         // A line holds 4 inputs, each plus 128.
+  int4,         // 64 inputs are a line of 2-bit offsets and 8 lines of nibbles: see kInt4Levels.
+  uniform_int4  // A line holds 8 inputs, each plus 8: four in the low nibbles, then four in the high.
+};
+
+// An int4 weight decodes to the int8 byte kInt4Levels[nibble] + kInt4Offsets[offset]. The four weights at
+// one byte of two neighbouring lines share an offset. Both tables were fitted by Lloyd's algorithm to a
+// normal distribution of deviation kInt4Deviation, which is what rotated weights follow.
+constexpr uint8_t kInt4Levels[16] = {1, 32, 54, 71, 83, 95, 105, 115, 125, 135, 145, 157, 169, 186, 208, 239};
+constexpr uint8_t kInt4Offsets[16] = {0, 6, 10, 16};
+constexpr float kInt4Deviation = 41.4f;
+
+struct Matrix {
+  const uint8_t* data;
+  Format format;
+  int outputs, inputs, padded_inputs;
+  int group;     // Inputs that share a scale.
+  int rotation;  // Size of the Hadamard blocks applied to weights and inputs alike; 0 for none.
+  size_t panel_bytes;
+};
+
+// What a product does with its results. For `swiglu` a panel is 16 gates and then their 16 values.
+enum class Output { store, add, swiglu };
+
+struct Product {
+  Matrix matrix;
+  const float* input_scale;  // [padded_inputs]
+  float norm_epsilon;        // Inputs are RMS-normalized first, unless this is negative.
+  const float* bias;         // [outputs, padded to whole panels], or null.
+  Output output;
+  int num_rows, target_width;
+  const float* source;  // Rows are zero from `inputs` to `padded_inputs`.
+  float* target;
+  size_t source_stride, target_stride;
+  // The inputs as `prepare` leaves them for `multiply`.
+  uint8_t* values;  // [chunk][row][the chunk's inputs]
+  float* scales;    // [row]
+  int32_t* sums;    // [group][row]
+};
+
+constexpr int kBlockSize = 16;
+constexpr int kMaxHeadSize = 256;
+constexpr int kMaxQueries = 32;
+// Attention walks the slots in spans of this many.
+constexpr int kSpan = 64;
+
+// One token of a pass. It sees the slots [0, trunk) and, if it is a tree's node, its ancestors and itself.
+struct Row {
+  int token, slot, position, trunk;
+  int node;  // Its index in `parents`, which puts it in slot `trunk + node`; -1 in the trunk.
+  const int* parents;
+  const int* block_table;
+};
+
+// For each layer and head, a block holds a page of keys, [dimension][slot], then a page of values,
+// [slot][dimension]. Pages are fp16, or int8 followed by a float scale for each slot.
+struct Attention {
+  int num_heads, num_kv_heads, head_size, padded_head_size;
+  int window;  // Positions that a token sees, itself included; 0 for all.
+  const float *query_norm, *key_norm;
+  float norm_epsilon;
+  bool is_8bit;
+  uint8_t* pages;  // This layer's first page in block 0.
+  size_t page_bytes, block_stride;
+  const Row* rows;
+  const float* rotary;  // [row][cosines, then sines]
+  const float* source;  // [row][queries, keys, values]
+  float* target;
+  size_t source_stride, target_stride;
+};
+
+// Queries of one sequence that share a KV head. Query `i` is head `i % group` of row `i / group`.
+struct Queries {
+  int kv_head, first, count;
+};
+
+// One thread's working memory for `attend`, for sequences of up to `num_slots` (a multiple of kSpan).
+struct AttentionScratch {
+  float* scores;          // [kMaxQueries][num_slots + 16]
+  const uint8_t** pages;  // [2 * num_slots / kBlockSize + 16]
+  int* path;              // [num_slots]
+};
+
+struct Kernels {
+  const char* name;
+  // Multiplies each block of `values` by the unnormalized Hadamard matrix.
+  void (*rotate)(float* values, int count, int block);
+  void (*prepare)(const Product&, int row, float* scratch);
+  void (*multiply)(const Product&, int panel, int first_row, int num_rows);
+  void (*store_kv)(const Attention&, int row, int kv_head);
+  void (*attend)(const Attention&, Queries, const AttentionScratch&);
+  void (*top_candidates)(const float* logits, int count, int k, int32_t* ids, float* probabilities);
+  // Reads memory and does nothing with it: the floor that benchmarks compare with.
+  uint32_t (*read)(const uint8_t* data, size_t size);
+};
+
+}  // namespace foredraft

@@ -1,0 +1,223 @@
+// The matrix product. An integer output is one exact sum; a float output is one running sum in input order.
+#pragma once
+
+#include "rows.h"
+
+namespace foredraft {
+namespace {
+
+#if defined(ISA_avx512bf16)
+using Bf16Dot = NativeBf16Dot;
+#else
+struct Bf16Dot {
+  static constexpr int kTileRows = kFloatTileRows, kInputBytes = 8;
+  using Sum = Floats;
+  struct Pair {
+    Floats even, odd;
+  };
+  static INLINE Pair weights(const uint8_t* from) {
+    Words bits = load<Words>(from);
+    return {Floats(bits << 16), Floats(bits & 0xffff0000)};
+  }
+  static INLINE Pair inputs(const uint8_t* from) { return {splat(load<float>(from)), splat(load<float>(from + 4))}; }
+  static INLINE Sum add(Sum sum, Pair w, Pair x) { return fma(w.odd, x.odd, fma(w.even, x.even, sum)); }
+};
+#endif
+
+template <class Dot>
+constexpr int kChunkBytes = kChunkLines * Dot::kInputBytes;
+
+// Where a row's inputs for a line of weights lie.
+template <class Dot>
+INLINE uint8_t* inputs_at(const Product& p, int row, unsigned line) {
+  return p.values + (size_t(line / kChunkLines) * p.num_rows + row) * kChunkBytes<Dot> +
+         line % kChunkLines * Dot::kInputBytes;
+}
+
+void prepare(const Product& p, int row, float* scratch) {
+  const Matrix& m = p.matrix;
+  const float* source = p.source + row * p.source_stride;
+  const int count = m.padded_inputs;
+  float factor = p.norm_epsilon < 0 ? 1 : inverse_rms(source, m.inputs, p.norm_epsilon);
+  for (int i = 0; i < count; i += kLanes) store(scratch + i, load(source + i) * factor * load(p.input_scale + i));
+
+  if (m.format == Format::bf16) {
+    for (int i = 0; i < count; i += kLanes) {
+      Words bits = load<Words>(scratch + i);
+      uint8_t* to = inputs_at<Bf16Dot>(p, row, i / 2);
+      if constexpr (Bf16Dot::kInputBytes == 8) store(to, bits);
+      else store(to, __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, LaneHalves));
+    }
+    return;
+  }
+  if (m.rotation) rotate(scratch, count, m.rotation);
+  float step = int8_step(scratch, count), inverse = 1 / step;
+  p.scales[row] = step;
+  for (int first = 0, group = 0; first < count; first += m.group, group++) {
+    Words sums = {};
+    for (int i = first; i < first + m.group; i += kLanes) {
+      Ints rounded = nearest(load(scratch + i) * inverse);
+      store_int8(inputs_at<Int8Dot>(p, row, i / 4), rounded);
+      sums += Words(rounded);
+    }
+    uint32_t sum = 0;
+    for (int lane = 0; lane < kLanes; lane++) sum += sums[lane];
+    p.sums[group * p.num_rows + row] = int32_t(sum * Int8Dot::kExcess);
+  }
+}
+
+// Memory must never idle, so each pass over a chunk fetches its share of the weights this far ahead.
+constexpr int kFetchDistance = 16384;
+
+// `stride` is the bytes to fetch for every two lines multiplied: at most 256.
+template <class Dot, int kRows>
+__attribute__((noinline)) void multiply_tile(const uint8_t* weights, const uint8_t* inputs, int num_lines,
+                                             uint32_t* results, bool is_first, const uint8_t* ahead, size_t stride) {
+  using Sum = typename Dot::Sum;
+  Sum sums[kRows][kTileVectors];
+  UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kTileVectors; v++)
+    sums[r][v] = is_first ? Sum{} : load<Sum>(results + r * kPanelOutputs + v * kLanes);
+  const uint8_t* next_inputs = inputs + kRows * kChunkBytes<Dot>;
+  for (const uint8_t* end = weights + num_lines * kLineBytes; weights < end; ahead += stride) {
+    UNROLL for (int half = 0; half < 2; half++) {
+      if (half == 0 || stride > 64) prefetch_far(ahead + 64 * half);
+      if (stride > 128) prefetch_far(ahead + 128 + 64 * half);
+      if constexpr (kRows > 4) {
+        prefetch_near(next_inputs);
+        next_inputs += kRows * Dot::kInputBytes;
+      }
+      decltype(Dot::weights(weights)) w[kTileVectors];
+      UNROLL for (int v = 0; v < kTileVectors; v++) w[v] = Dot::weights(weights + v * VECTOR_BYTES);
+      UNROLL for (int r = 0; r < kRows; r++) {
+        auto x = Dot::inputs(inputs + r * kChunkBytes<Dot>);
+        UNROLL for (int v = 0; v < kTileVectors; v++) sums[r][v] = Dot::add(sums[r][v], w[v], x);
+      }
+      weights += kLineBytes, inputs += Dot::kInputBytes;
+    }
+  }
+  UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kTileVectors; v++)
+    store(results + r * kPanelOutputs + v * kLanes, sums[r][v]);
+}
+
+constexpr int kTileOutputs = kTileVectors * kLanes;
+
+// Multiplies a chunk by every row, and meanwhile fetches `num_ahead` bytes from `ahead`.
+template <class Dot>
+INLINE void multiply_chunk(const uint8_t* weights, const uint8_t* inputs, int num_lines, const Tiles& tiles,
+                           uint32_t* results, bool is_first, const uint8_t* ahead, int num_ahead) {
+  int num_passes = tiles.count * (kPanelOutputs / kTileOutputs);
+  int stride = divide_up(2 * num_ahead, num_passes * num_lines);
+  for (int t = 0; t < tiles.count; t++)
+    for (int column = 0; column < kPanelOutputs; column += kTileOutputs, ahead += stride * num_lines / 2)
+      with_constant<Dot::kTileRows>(tiles.rows(t), [&](auto rows) {
+        multiply_tile<Dot, rows.value>(weights + 4 * column, inputs + tiles.first(t) * kChunkBytes<Dot>, num_lines,
+                                       results + tiles.first(t) * kPanelOutputs + column, is_first, ahead, stride);
+      });
+}
+
+// Expands nibbles to `num_lines` lines of int8, and meanwhile fetches 32 bytes from `ahead` for each.
+INLINE void decode_int4(const uint8_t* from, uint8_t* to, int num_lines, const uint8_t* ahead) {
+  for (int line = 0; line < num_lines; line += 16, from += 9 * kLineBytes, to += 16 * kLineBytes, ahead += 512)
+    for (int at = 0; at < kLineBytes; at += VECTOR_BYTES) {
+      Words choices = load<Words>(from + at);
+      UNROLL for (int pair = 0; pair < 4; pair++) {
+        if (at % 64 == 0) prefetch_far(ahead + 4 * at + 64 * pair);
+        Bytes offsets = look_up(kInt4Offsets, Bytes(choices >> 2 * pair & 0x03030303));
+        UNROLL for (int i = 2 * pair; i < 2 * pair + 2; i++) {
+          Words nibbles = load<Words>(from + (1 + i) * kLineBytes + at);
+          uint8_t* lines = to + 2 * i * kLineBytes + at;
+          store(lines, look_up(kInt4Levels, Bytes(nibbles & 0x0f0f0f0f)) + offsets);
+          store(lines + kLineBytes, look_up(kInt4Levels, Bytes(nibbles >> 4 & 0x0f0f0f0f)) + offsets);
+        }
+      }
+    }
+}
+
+INLINE void decode_uniform_int4(const uint8_t* from, uint8_t* to, int num_lines) {
+  for (int line = 0; line < num_lines; line += 2, from += kLineBytes, to += 2 * kLineBytes)
+    for (int at = 0; at < kLineBytes; at += VECTOR_BYTES) {
+      Words nibbles = load<Words>(from + at);
+      store(to + at, Bytes(nibbles & 0x0f0f0f0f) + 120);
+      store(to + kLineBytes + at, Bytes(nibbles >> 4 & 0x0f0f0f0f) + 120);
+    }
+}
+
+INLINE void multiply_bf16(const Product& p, const uint8_t* weights, int first_row, int num_rows, uint32_t* results) {
+  const Tiles tiles(num_rows, Bf16Dot::kTileRows);
+  for (int line = 0, end = p.matrix.padded_inputs / 2; line < end; line += kChunkLines) {
+    int num_lines = lesser(kChunkLines, end - line);
+    const uint8_t* chunk = weights + line * kLineBytes;
+    multiply_chunk<Bf16Dot>(chunk, inputs_at<Bf16Dot>(p, first_row, line), num_lines, tiles, results, line == 0,
+                            chunk + kFetchDistance, num_lines * kLineBytes);
+  }
+}
+
+INLINE void multiply_integers(const Product& p, const uint8_t* weights, int first_row, int num_rows,
+                              uint32_t* results) {
+  const Matrix& m = p.matrix;
+  const Tiles tiles(num_rows, Int8Dot::kTileRows);
+  alignas(64) uint8_t decoded[kChunkLines * kLineBytes];
+  alignas(64) uint32_t group_sums[kMaxRows * kPanelOutputs];
+  uint32_t* sums = m.group == m.padded_inputs ? results : group_sums;
+  for (int group = 0, first = 0; first < m.padded_inputs / 4; group++, first += m.group / 4) {
+    for (int line = first, end = first + m.group / 4; line < end; line += kChunkLines) {
+      int num_lines = lesser(kChunkLines, end - line), num_bytes = num_lines * kLineBytes, num_fetched = 0;
+      const uint8_t* ahead = weights + kFetchDistance;
+      if (m.format == Format::int4) {
+        decode_int4(weights, decoded, num_lines, ahead);
+        num_bytes = num_bytes / 16 * 9, num_fetched = 32 * num_lines;
+      } else if (m.format == Format::uniform_int4) {
+        decode_uniform_int4(weights, decoded, num_lines);
+        num_bytes /= 2;
+      }
+      multiply_chunk<Int8Dot>(m.format == Format::int8 ? weights : decoded, inputs_at<Int8Dot>(p, first_row, line),
+                              num_lines, tiles, sums, line == first, ahead + num_fetched, num_bytes - num_fetched);
+      weights += num_bytes;
+    }
+    prefetch_far(weights + kFetchDistance), prefetch_far(weights + kFetchDistance + 64);
+    for (int r = 0; r < num_rows; r++) {
+      uint32_t excess = p.sums[group * p.num_rows + first_row + r];
+      float step = p.scales[first_row + r];
+      UNROLL for (int column = 0; column < kPanelOutputs; column += kLanes) {
+        int at = r * kPanelOutputs + column;
+        Floats sum = __builtin_convertvector(Ints(load<Words>(sums + at) - excess), Floats);
+        store(results + at, fma(sum, load(weights + 4 * column) * step, group ? load(results + at) : Floats{}));
+      }
+    }
+    weights += kLineBytes;
+  }
+}
+
+INLINE Floats silu(Floats x) { return x / (1.0f + exp2(clamp(x * -kLog2E, 100))); }
+
+void multiply(const Product& p, int panel, int first_row, int num_rows) {
+  const Matrix& m = p.matrix;
+  const bool is_gated = p.output == Output::swiglu;
+  const int width = is_gated ? kPanelOutputs / 2 : kPanelOutputs;
+  const int num_valid = lesser(width, p.target_width - panel * width);
+  float* target = p.target + first_row * p.target_stride + panel * width;
+
+  // Integer sums, and then the bits of floats.
+  alignas(64) uint32_t results[kMaxRows * kPanelOutputs];
+  const uint8_t* weights = m.data + panel * m.panel_bytes;
+  if (m.format == Format::bf16) multiply_bf16(p, weights, first_row, num_rows, results);
+  else multiply_integers(p, weights, first_row, num_rows, results);
+
+  for (int r = 0; r < num_rows; r++, target += p.target_stride) {
+    auto result = [&](int column) {
+      Floats value = load(results + r * kPanelOutputs + column);
+      return p.bias ? value + load(p.bias + panel * kPanelOutputs + column) : value;
+    };
+    for (int column = 0; column < num_valid; column += kLanes) {
+      Floats value = is_gated ? silu(result(column)) * result(column + width) : result(column);
+      if (column + kLanes <= num_valid)
+        store(target + column, p.output == Output::add ? value + load(target + column) : value);
+      else
+        for (int i = column; i < num_valid; i++)
+          target[i] = p.output == Output::add ? value[i - column] + target[i] : value[i - column];
+    }
+  }
+}
+
+}  // namespace
+}  // namespace foredraft

@@ -1,0 +1,96 @@
+// The primitives of simd_portable.h for AVX-512 and AVX2.
+#pragma once
+
+#include <immintrin.h>
+
+namespace foredraft {
+namespace {
+
+constexpr int kTileVectors = 2;
+
+#if VECTOR_BYTES == 64
+
+constexpr int kFloatTileRows = 12, kAttentionTileRows = 8;
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE bool any_above(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
+INLINE Floats load_fp16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+INLINE Floats load_int8(const void* from) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+}
+INLINE void store_fp16(void* to, Floats v) { store(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE void store_int8(void* to, Ints v) { store(to, _mm512_cvtepi32_epi8(__m512i(v))); }
+INLINE Bytes look_up(const uint8_t* table, Bytes index) {
+  return Bytes(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(index)));
+}
+
+struct Int8Dot {
+  static constexpr int kTileRows = 12, kInputBytes = 4, kExcess = 128;
+  using Sum = Words;
+  static INLINE Words weights(const uint8_t* from) { return load<Words>(from); }
+  static INLINE Words inputs(const uint8_t* from) { return splat_word(from); }
+  // Assembly, because GCC copies the accumulator around the intrinsic.
+  static INLINE Sum add(Sum sum, Words w, Words x) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
+  }
+};
+
+#if defined(ISA_avx512bf16)
+struct NativeBf16Dot {
+  static constexpr int kTileRows = 12, kInputBytes = 4;
+  using Sum = Floats;
+  static INLINE Words weights(const uint8_t* from) { return load<Words>(from); }
+  static INLINE Words inputs(const uint8_t* from) { return splat_word(from); }
+  static INLINE Sum add(Sum sum, Words w, Words x) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
+  }
+};
+#endif
+
+#else
+
+constexpr int kFloatTileRows = 4, kAttentionTileRows = 6;
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE bool any_above(Floats a, Floats b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ)); }
+INLINE Floats load_fp16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+INLINE Floats load_int8(const void* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+}
+INLINE void store_fp16(void* to, Floats v) { store(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE void store_int8(void* to, Ints v) {
+  __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
+  store(to, _mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)));
+}
+INLINE Bytes look_up(const uint8_t* table, Bytes index) {
+  return Bytes(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(index)));
+}
+
+// The byte product saturates on full unsigned weights, so each weight's sign moves to its input.
+struct Int8Dot {
+  static constexpr int kTileRows = 4, kInputBytes = 4, kExcess = 0;
+  using Sum = Words;
+  struct Weights {
+    __m256i signs, magnitudes;
+  };
+  static INLINE Weights weights(const uint8_t* from) {
+    __m256i w = __m256i(load<Bytes>(from) ^ 128);
+    return {w, _mm256_abs_epi8(w)};
+  }
+  static INLINE Words inputs(const uint8_t* from) { return splat_word(from); }
+  static INLINE Sum add(Sum sum, Weights w, Words x) {
+    __m256i pairs = _mm256_maddubs_epi16(w.magnitudes, _mm256_sign_epi8(__m256i(x), w.signs));
+    // Assembly, because GCC would reorder the additions and run out of registers.
+    asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+    return sum;
+  }
+};
+
+#endif
+
+}  // namespace
+}  // namespace foredraft

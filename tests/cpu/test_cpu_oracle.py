@@ -1,0 +1,80 @@
+"""Logits against transformers in float32."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from tests.cpu.models import MODELS, load, packed, prompt_logits, random_tokens, relative_error
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+TOKEN_IDS = random_tokens(150)
+
+
+@functools.cache
+def expected_logits(checkpoint):
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([TOKEN_IDS])).logits[0].numpy()
+
+
+def error_of(checkpoint, weight_format, kv_cache_8bit=False, **head):
+    runner = load(packed(checkpoint, weight_format, **head), kv_cache_8bit=kv_cache_8bit)
+    return relative_error(prompt_logits(runner, TOKEN_IDS), expected_logits(checkpoint))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_architecture_matches_in_each_format(checkpoints, isa, name):
+    # Without rounded inputs, the fp16 cache is the only loss.
+    assert error_of(checkpoints[name], "bf16") < (0.012 if isa == "avx512bf16" else 0.001)
+    assert error_of(checkpoints[name], "bf16", kv_cache_8bit=True) < 0.02
+    assert error_of(checkpoints[name], "int8") < 0.04
+    assert error_of(checkpoints[name], "int4") < 0.25
+
+
+@pytest.mark.parametrize("name", ["ragged", "llama3"])
+@pytest.mark.parametrize(("head_format", "bounds"), [("int8", (0.003, 0.02)), ("int4", (0.04, 0.14))])
+def test_a_quantized_head_costs_what_its_width_predicts(checkpoints, isa, name, head_format, bounds):
+    for size in (32, 64, 128):
+        error = error_of(checkpoints[name], "bf16", head_format=head_format, head_group_size=size)
+        assert bounds[0] < error < bounds[1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "options"),
+    [
+        ("Llama", "float32", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+        ("Qwen3", "float16", {"attention_bias": True, "head_dim": 24}),
+        ("Qwen2", "bfloat16", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+        ("Mistral", "float32", {"sliding_window": 33}),
+    ],
+)
+def test_checkpoints_saved_by_transformers(tmp_path, kind, dtype, options):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 48, "intermediate_size": 100, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = getattr(transformers, f"{kind}Config")(vocab_size=259, num_hidden_layers=2, **sizes, **options)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        parameter.data = torch.randn_like(parameter) * 0.15 + ("norm" in name)
+    model.to(getattr(torch, dtype)).save_pretrained(tmp_path, max_shard_size="30KB")
+    assert error_of(tmp_path, "bf16") < 0.015
+
+
+@pytest.mark.hub
+def test_a_real_model_stays_close_to_float32(tmp_path):
+    from huggingface_hub import snapshot_download
+
+    from benchmarks.accuracy import divergence, reference_logits, sample_texts
+    from foredraft.building.cpu import build_model
+
+    patterns = ["*.json", "model.safetensors"]
+    checkpoint = tmp_path / snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns)
+    texts = sample_texts(checkpoint)
+    expected = reference_logits(checkpoint, texts)
+    for weight_format, limit in [("bf16", 0.001), ("int8", 0.005)]:
+        build_model(checkpoint, tmp_path, weight_format)
+        runner = load(tmp_path)
+        found = np.concatenate([prompt_logits(runner, token_ids) for token_ids in texts])
+        assert divergence(expected, found)[0] < limit
