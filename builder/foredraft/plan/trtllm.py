@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from foredraft.plan import trtllm_engine as engine
 from foredraft.plan import trtllm_pytorch as pytorch
 from foredraft.plan.trtllm_script import render_script
-from foredraft.plan.trtllm_steps import RECIPES, SERVE_OPTIONS_FILE, download_steps, flags
+from foredraft.plan.trtllm_steps import RECIPES, SERVE_OPTIONS_FILE, download_steps, flags, lora_rank
 from foredraft.plan.trtllm_types import Adjustment, Flow, Ledger, ModelTraits, Problem, Step, TrtllmPlan
 from foredraft_runtime.backends.trtllm.options import CHECKED_VERSION, MAX_FRACTION, has_engines, llm_options
 from foredraft_runtime.settings import RuntimeSettings
@@ -71,6 +71,7 @@ def compile_trtllm(
     elif not refusal:
         settings = settings.model_copy(update={"speculation": engine.speculation(config.speculator, ledger)})
         settings = engine.adjust(specs[0], settings, ledger)
+        extra = engine.options(target, settings)
     if not refusal:
         steps = download_steps(sources, str(config.folder))
         for spec in specs:
@@ -103,6 +104,7 @@ def compile_trtllm(
         notices=tuple(ledger.notices),
         problems=tuple(ledger.problems),
         refusal=refusal,
+        max_lora_rank=lora_rank(build),
     )
 
 
@@ -221,9 +223,7 @@ def _serve(
             "max_ngram_size": sizes.ngram_size,
             "max_verification_set_size": sizes.verification_set_size,
         }
-        options = llm_options(
-            settings, {"fail_fast_on_attention_window_too_large": True, "speculative_config": lookahead}
-        )
+        options = llm_options(settings, extra | {"speculative_config": lookahead})
         del options["max_seq_len"]  # the engine's own
         argv = flags(backend="tensorrt", tokenizer="checkpoints/target", config=SERVE_OPTIONS_FILE)
     return ("trtllm-serve", "serve", folders["target"], *argv), options

@@ -99,6 +99,16 @@ def adjust(spec: EngineSpec, settings: RuntimeSettings, ledger: Ledger) -> Runti
     return settings.model_copy(update=changes)
 
 
+def options(traits: ModelTraits, settings: RuntimeSettings) -> dict[str, Any]:
+    """What `trtllm-serve` must be told beside the settings. Our own loader applies the same."""
+    extra: dict[str, Any] = {"fail_fast_on_attention_window_too_large": True}
+    full = settings.max_seq_len + settings.speculation.max_draft_len
+    windows = [min(window or full, full) for window in traits.attention_windows]
+    if min(windows, default=full) < full:
+        extra["kv_cache_config"] = {"max_attention_window": windows}
+    return extra
+
+
 def steps(spec: EngineSpec, settings: RuntimeSettings, sm: int | None, ledger: Ledger) -> list[Step]:
     kind = spec.build.quantization_type
     if RECIPES[kind].is_integer and sm is not None and 100 <= sm < 120:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from foredraft.plan.trtllm_types import Ledger, Step
+from foredraft.plan.trtllm_types import DEFAULT_LORA_RANK, Ledger, Step
 from foredraft_runtime.backends.trtllm.options import adapter_folder
 
 if TYPE_CHECKING:
@@ -115,10 +115,13 @@ def download_steps(sources: dict[str, CheckpointRepository], config_folder: str)
     return steps
 
 
+def lora_rank(build: BuildConfiguration) -> int:
+    return build.lora_configuration.max_lora_rank if build.lora_configuration else DEFAULT_LORA_RANK
+
+
 def lora_limits(build: BuildConfiguration, ledger: Ledger) -> tuple[int, list[str]]:
     """The highest rank, and the adapted modules under TensorRT-LLM's names."""
-    limits = build.lora_configuration
-    rank = limits.max_lora_rank if limits else 64
+    limits, rank = build.lora_configuration, lora_rank(build)
     if not limits or not limits.lora_target_modules:
         modules = list(_LORA_MODULES.values())
         ledger.adjust("lora_target_modules", modules, "unset, so every attention and MLP projection")

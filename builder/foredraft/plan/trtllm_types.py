@@ -13,6 +13,7 @@ Flow = Literal["engine", "pytorch"]
 
 # Fixed here and passed to the builder, because upstream's default has changed before.
 TOKENS_PER_BLOCK = 32
+DEFAULT_LORA_RANK = 64
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class ModelTraits:
     prequantized: str | None = None
     dtype: str = "bfloat16"
     num_heads: int | None = None
+    # Each layer's window, or None for a layer that sees everything.
+    attention_windows: tuple[int | None, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,7 @@ class TrtllmPlan:
     # Set where the config is sound, but describes nothing that this back end builds.
     refusal: Problem | None = None
     tokens_per_block: int = TOKENS_PER_BLOCK
+    max_lora_rank: int = DEFAULT_LORA_RANK
 
     @property
     def adapters(self) -> list[str]:

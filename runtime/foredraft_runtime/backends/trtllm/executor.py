@@ -1,0 +1,249 @@
+"""The loop that turns requests into upstream calls: admit, draft, verify, deliver."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from foredraft_runtime.backends.trtllm.calls import Call, Link, Reply
+from foredraft_runtime.backends.trtllm.generation import Generation
+from foredraft_runtime.backends.trtllm.routing import Abilities
+from foredraft_runtime.engine.counters import Counters
+from foredraft_runtime.errors import EngineStopped, ForedraftError, InvalidRequest
+from foredraft_runtime.executor import ExecutorStats, FinishReason, Request
+from foredraft_runtime.sampling.context import SamplingContext
+from foredraft_runtime.settings import RuntimeSettings
+from foredraft_runtime.speculation.draft import Draft, Drafter
+from foredraft_runtime.speculation.errors import ModelError
+from foredraft_runtime.speculation.verification import validate_draft
+
+log = logging.getLogger("foredraft")
+
+# A sequence to start, a request to cancel, an answer, the death of a link, or None to close.
+Event = Generation | Request | Reply | Exception | None
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """The loaded models. Their links post to the queue that the executor is given."""
+
+    target: Link
+    abilities: Abilities
+    settings: RuntimeSettings
+    adapters: Sequence[str] = ()
+    draft: Link | None = None
+    draft_vocab_size: int = 0
+    # The longest sequence that the draft engine takes, its own tokens included.
+    draft_max_len: int = 0
+
+
+class TrtllmExecutor:
+    """All state belongs to one thread. Sequences go through their rounds independently, and TensorRT-LLM
+    batches whichever calls are in flight."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        events: SimpleQueue[Event],
+        context: SamplingContext,
+        drafter: Drafter | None = None,
+    ) -> None:
+        self._deployment, self._events, self._context, self._drafter = deployment, events, context, drafter
+        self._waiting: dict[Request, Generation] = {}
+        self._running: dict[Request, Generation] = {}
+        self._in_flight: dict[Call, tuple[Generation, Link]] = {}
+        self._counters = Counters()
+        self._reported: set[str] = set()
+        # Reentrant, because a garbage-collected stream may close the engine from anywhere.
+        self._lock = threading.RLock()
+        self._is_closed = False
+        self._num_submitted = self._num_dequeued = 0
+        self.failure: Exception | None = None
+        self._thread = threading.Thread(target=self._run, name="foredraft-trtllm", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+
+    def submit(self, request: Request) -> None:
+        deployment = self._deployment
+        if request.adapter is not None and request.adapter not in deployment.adapters:
+            hint = f"the adapters are: {', '.join(deployment.adapters) or 'none'}"
+            raise InvalidRequest(f"there is no adapter named {request.adapter!r}", hint, param="adapter")
+        generation = Generation(request, deployment.settings, self._context, deployment.abilities)
+        with self._lock:
+            if self.failure is not None:
+                raise EngineStopped(f"the engine has failed: {self.failure}", "load it again")
+            if self._is_closed:
+                raise EngineStopped("the engine is closed", "load it again")
+            self._num_submitted += 1
+            self._events.put(generation)
+
+    def cancel(self, request: Request) -> None:
+        self._events.put(request)
+
+    def stats(self) -> ExecutorStats:
+        stats = self._counters.snapshot()
+        stats.num_running = len(self._running)
+        stats.num_waiting = len(self._waiting) + self._num_submitted - self._num_dequeued
+        stats.kv_capacity_tokens, used = self._deployment.target.kv_tokens
+        # Upstream reports only while it steps, so its last figure outlives the last request.
+        stats.kv_used_tokens = used if stats.num_running else 0
+        return stats
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._events.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+        atexit.unregister(self.close)
+
+    def _run(self) -> None:
+        try:
+            while (event := self._events.get()) is not None:
+                self._handle(event)
+                self._admit()
+        except Exception as error:
+            log.error("the engine has failed: %s", error, exc_info=not isinstance(error, ForedraftError))
+            with self._lock:
+                self.failure, self._is_closed = error, True
+        while not self._events.empty():
+            if isinstance(event := self._events.get(), Generation):
+                self._handle(event)
+        for generation in [*self._running.values(), *self._waiting.values()]:
+            self._finish(generation, self.failure or "cancelled")
+        for link in (self._deployment.draft, self._deployment.target):
+            if link is not None:
+                link.close()
+
+    def _handle(self, event: Event) -> None:
+        if isinstance(event, Generation):
+            self._waiting[event.request] = event
+            self._num_dequeued += 1
+        elif isinstance(event, Request):
+            if generation := self._running.get(event) or self._waiting.get(event):
+                self._finish(generation, "cancelled")
+        elif isinstance(event, Exception):
+            raise event
+        elif event is not None and event.call in self._in_flight:
+            generation, link = (
+                self._in_flight.pop(event.call) if event.is_final else self._in_flight[event.call]
+            )
+            try:
+                if link is self._deployment.target:
+                    self._on_target(generation, event)
+                else:
+                    self._on_draft(generation, event)
+            except Exception as error:
+                self._finish(generation, error)
+
+    def _admit(self) -> None:
+        """First come, first served, within `total_token_limit`. Upstream sees only what is admitted."""
+        settings = self._deployment.settings
+        reserves = settings.batch_scheduler_policy == "guaranteed_no_evict"
+        while self._waiting and len(self._running) < self._deployment.abilities.max_running:
+            generation = next(iter(self._waiting.values()))
+            sequences = (generation, *self._running.values())
+            if (
+                sum(s.max_len if reserves else len(s.token_ids) + 1 for s in sequences)
+                > settings.total_token_limit
+            ):
+                return
+            self._running[generation.request] = self._waiting.pop(generation.request)
+            if (name := generation.host_option) and not generation.can_draft:
+                self._report(f"requests with `{name}` are decoded without speculation, and more slowly")
+            try:
+                self._advance(generation)
+            except Exception as error:
+                self._finish(generation, error)
+
+    def _advance(self, generation: Generation) -> None:
+        """Begin the next round, with a draft where there is room for one."""
+        deployment, token_ids = self._deployment, generation.token_ids
+        room = generation.draft_room()
+        if room and self._drafter is not None:
+            call = generation.target_call(self._propose(self._drafter, token_ids, room), is_round=True)
+            self._start(generation, deployment.target, call)
+            return
+        room = min(room, deployment.draft_max_len - len(token_ids))
+        if room > 0 and deployment.draft is not None and max(token_ids) < deployment.draft_vocab_size:
+            self._start(generation, deployment.draft, generation.draft_call(room))
+        else:
+            self._start(generation, deployment.target, generation.target_call())
+
+    def _propose(self, drafter: Drafter, token_ids: Sequence[int], room: int) -> list[int]:
+        """Upstream verifies chains only, so of a tree it gets the path through the first children."""
+        try:
+            draft = drafter.propose(tuple(token_ids), room)
+        except Exception as error:
+            raise ModelError("drafter", error) from error
+        validate_draft(draft, self._deployment.abilities.vocab_size, room)
+        chain, last = [], -1
+        for node, parent in enumerate(draft.parent_indices):
+            if parent == last:
+                chain.append(int(draft.token_ids[node]))
+                last = node
+        return chain
+
+    def _on_draft(self, generation: Generation, reply: Reply) -> None:
+        self._counters.totals.num_draft_passes += len(reply.token_ids)
+        if reply.error is not None:
+            self._report(f"the draft model failed, so the target goes on alone: {reply.error}")
+            generation.can_draft = False
+        self._start(
+            generation, self._deployment.target, generation.target_call(reply.token_ids, is_round=True)
+        )
+
+    def _on_target(self, generation: Generation, reply: Reply) -> None:
+        if reply.error is not None:
+            raise ModelError("target model", reply.error)
+        call, stats, totals = reply.call, generation.stats, self._counters.totals
+        num_emitted, num_accepted = generation.take(reply)
+        if generation.speculates_inside(call):
+            # Upstream counts its own drafts but does not show them; those it accepted are the least it made.
+            unseen = max(reply.num_draft_tokens - stats.num_draft_tokens - num_accepted, 0)
+            stats.num_draft_tokens += unseen
+            totals.num_draft_tokens += unseen
+            passes = [Draft(reply.token_ids[:num_accepted])] if num_emitted else []
+        else:
+            passes = [Draft(call.draft_ids)] if call.draft_ids else [Draft()] * num_emitted
+        for draft in passes:
+            self._counters.record(stats, draft, num_accepted)
+        totals.num_steps += len(passes)
+        if generation.finish_reason:
+            self._finish(generation, generation.finish_reason)
+        elif reply.is_final:
+            self._advance(generation)
+
+    def _start(self, generation: Generation, link: Link, call: Call) -> None:
+        try:
+            link.start(call)
+        except Exception as error:
+            self._events.put(Reply(call, error=error))
+        generation.call = call
+        self._in_flight[call] = generation, link
+
+    def _finish(self, generation: Generation, outcome: FinishReason | Exception) -> None:
+        request = generation.request
+        if not (self._running.pop(request, None) or self._waiting.pop(request, None)):
+            return
+        self._counters.totals.num_cached_tokens += generation.stats.num_cached_tokens
+        if generation.call in self._in_flight:
+            _, link = self._in_flight.pop(generation.call)
+            if self.failure is None:
+                link.cancel(generation.call)
+        try:
+            if isinstance(outcome, Exception):
+                request.listener.on_error(outcome)
+            else:
+                request.listener.on_finish(outcome, generation.stats)
+        except Exception:
+            log.exception("a request's listener failed")
+
+    def _report(self, message: str) -> None:
+        if message not in self._reported and len(self._reported) < 100:
+            self._reported.add(message)
+            log.warning("%s", message)

@@ -1,0 +1,182 @@
+"""One sequence as a series of upstream calls. It holds no thread and calls nothing upstream itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+from foredraft_runtime.backends.trtllm import routing
+from foredraft_runtime.backends.trtllm.calls import Call, Reply
+from foredraft_runtime.backends.trtllm.routing import Abilities
+from foredraft_runtime.errors import ForedraftError, InvalidRequest
+from foredraft_runtime.executor import FinishReason, Request, SequenceStats, Token
+from foredraft_runtime.sampling.context import SamplingContext
+from foredraft_runtime.settings import RuntimeSettings
+from foredraft_runtime.speculation.errors import EmptyPrefix, InvalidConfig, RequestTokenOutOfRange
+
+
+class Generation:
+    """Upstream keeps nothing between calls but cached blocks, so all that must carry over is kept here."""
+
+    def __init__(
+        self, request: Request, settings: RuntimeSettings, context: SamplingContext, abilities: Abilities
+    ) -> None:
+        """Raises if the request can never be served."""
+        params = request.params
+        self.request, self._abilities, self._context = request, abilities, context
+        self.token_ids = [int(token_id) for token_id in request.prompt_ids]
+        if not self.token_ids:
+            raise EmptyPrefix()
+        for token_id in (min(self.token_ids), max(self.token_ids)):
+            if not 0 <= token_id < abilities.vocab_size:
+                raise RequestTokenOutOfRange(token_id, abilities.vocab_size)
+        self.num_prompt_tokens = len(self.token_ids)
+        self.host_option = routing.host_option(params, abilities, request.speculate)
+        self.can_draft = request.speculate and abilities.max_draft_len > 0
+        self._refuse_options()
+        self.max_len = self._max_len(settings)
+        self._end_ids = context.end_token_ids(params)
+        self._sampler = None
+        if self.host_option:
+            self._sampler = context.sequence_sampler(params, request.prompt_ids, request.sample_index)
+        # How many tokens the next call runs ahead of our sampler, in the hope that it agrees.
+        self._reach = 1
+        self.stats = SequenceStats()
+        self.call: Call | None = None
+        self.finish_reason: FinishReason | None = None
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.token_ids) - self.num_prompt_tokens
+
+    def draft_room(self) -> int:
+        """How many draft tokens the next round can take."""
+        if not self.can_draft:
+            return 0
+        length = len(self.token_ids)
+        # The round's result must itself fit as the input of one more call.
+        room = min(self.max_len, self._abilities.max_input_len) - length - 1
+        return max(min(self._abilities.max_draft_len, room), 0)
+
+    def draft_call(self, num_tokens: int) -> Call:
+        """The draft is greedy whatever the request: only its top token can also be the target's."""
+        return Call(list(self.token_ids), num_tokens, cache_salt=self.request.cache_salt)
+
+    def target_call(self, draft_ids: Sequence[int] = (), is_round: bool = False) -> Call:
+        """Verify a draft, or go on without one: for one round, or else as far as a single call can."""
+        request, params = self.request, self.request.params
+        remaining = self.max_len - len(self.token_ids)
+        call = Call(
+            list(self.token_ids),
+            remaining,
+            # A draft model may pad its vocabulary with ids that the target lacks.
+            draft_ids=list(takewhile(lambda token_id: token_id < self._context.num_tokens, draft_ids)),
+            wants_logits=self._sampler is not None,
+            speculate=request.speculate,
+            adapter=request.adapter,
+            cache_salt=request.cache_salt,
+        )
+        if is_round or call.wants_logits:
+            call.max_tokens = min(remaining, len(call.draft_ids) + 1 if is_round else self._reach)
+            return call
+        # Upstream restarts its random stream with each call, so no two calls may share a seed.
+        seed = routing.digest(params.seed, request.sample_index, self.num_generated)
+        call.sampling = routing.device_sampling(params, self.num_prompt_tokens, seed)
+        call.guide = routing.device_guide(params)
+        call.is_streamed, call.end_ids = True, self._end_ids
+        call.banned_ids = self._context.banned_token_ids(params)
+        # Upstream's own minimum length holds back one end token, and a model may have several.
+        if (owed := (params.min_tokens or 0) - self.num_generated) > 0:
+            call.max_tokens = min(remaining, owed)
+            call.banned_ids = {*call.banned_ids, *self._end_ids}
+        return call
+
+    def take(self, reply: Reply) -> tuple[int, int]:
+        """Deliver a reply of the target. Returns the numbers of tokens emitted, and of drafted ones among them."""
+        call, before = reply.call, len(self.token_ids)
+        if reply.is_final and not reply.token_ids and before == len(call.token_ids):
+            raise ForedraftError("TensorRT-LLM ended a request without a token", "see its log on stderr")
+        if self.num_generated == 0:
+            self.stats.num_cached_tokens = min(reply.num_cached_tokens, self.num_prompt_tokens - 1)
+        num_accepted = 0
+        for index, proposed_id in enumerate(reply.token_ids):
+            token = self._draw(reply, index)
+            if token is None:
+                break
+            if call.draft_ids:
+                is_drafted = index < len(call.draft_ids) and token.id == call.draft_ids[index]
+            else:
+                is_drafted = self.speculates_inside(call) and index < len(reply.token_ids) - 1
+            num_accepted += is_drafted
+            self._emit(Token(token.id, is_drafted, token.is_end, token.logprob, token.top_logprobs))
+            # Each later row follows upstream's token, so it is void once ours differs.
+            if self.finish_reason or token.id != proposed_id:
+                self._reach = max(index, 1)
+                break
+        else:
+            self._reach = min(2 * self._reach, self._abilities.max_logit_rows)
+        self.request.listener.on_step()
+        return len(self.token_ids) - before, num_accepted
+
+    def speculates_inside(self, call: Call) -> bool:
+        return call.is_streamed and call.speculate and self._abilities.speculates_itself
+
+    def _draw(self, reply: Reply, index: int) -> Token | None:
+        token_id = int(reply.token_ids[index])
+        if self._sampler is None:
+            return Token(token_id, is_end=token_id in self._end_ids)
+        rows = () if reply.logits is None else reply.logits
+        if not len(rows):
+            raise ForedraftError(
+                f"TensorRT-LLM returned no logits, which `{self.host_option}` needs", "leave that option out"
+            )
+        # A scheduler that finds no room for a draft drops it, and may then overwrite rows after the first.
+        is_sound = index == 0 or (index < len(rows) and rows[index].argmax() == token_id)
+        return self._sampler.draw(rows[index]) if is_sound else None
+
+    def _emit(self, token: Token) -> None:
+        self.token_ids.append(token.id)
+        goes_on = self.request.listener.on_token(token)
+        if not goes_on or token.is_end or (self._sampler is not None and self._sampler.is_finished):
+            self.finish_reason = "stop"
+        elif len(self.token_ids) >= self.max_len:
+            self.finish_reason = "length"
+
+    def _refuse_options(self) -> None:
+        params, name = self.request.params, self.host_option
+        if params.acceptance == "rejection" and self.can_draft and not routing.is_greedy(params):
+            reason = "a TensorRT-LLM draft engine brings no distributions"
+            raise InvalidConfig("acceptance", "rejection", reason, "use `coupled`")
+        if name and not self._abilities.has_prefix_reuse and params.max_tokens != 1:
+            raise InvalidRequest(
+                f"TensorRT-LLM does not apply `{name}` on this engine, and serving it a token at a time "
+                "needs prefix reuse, which is off",
+                f"leave `{name}` out, or build and load the engine with prefix reuse",
+                param=name,
+            )
+
+    def _max_len(self, settings: RuntimeSettings) -> int:
+        params, length, longest = self.request.params, self.num_prompt_tokens, self._abilities.max_input_len
+        if length >= settings.max_seq_len:
+            raise InvalidRequest(
+                f"the prompt has {length} tokens, and `max_seq_len` allows {settings.max_seq_len} "
+                "for prompt and answer together",
+                "shorten the prompt, or raise `max_seq_len`",
+                param="prompt",
+            )
+        unchunked = "`max_num_tokens` allows, without chunked context,", "set `enable_chunked_context`"
+        limits = [(settings.total_token_limit, "`total_token_limit` allows", "raise `total_token_limit`")]
+        # The answer so far is part of every later call's input.
+        if length > longest or self.host_option or params.min_tokens:
+            limits.append((longest, *unchunked))
+        limit, holder, remedy = min(limits)
+        wanted = min(length + (params.max_tokens or settings.max_seq_len), settings.max_seq_len)
+        # A default allowance shrinks to fit; one that the caller chose does not.
+        needed = length + 1 if params.max_tokens in (None, settings.request_default_max_tokens) else wanted
+        if needed > limit:
+            raise InvalidRequest(
+                f"the request needs {needed} tokens for prompt and answer, and {holder} {limit}",
+                f"shorten the prompt, lower `max_tokens`, or {remedy}",
+                param="prompt" if length >= limit else "max_tokens",
+            )
+        return min(wanted, limit)

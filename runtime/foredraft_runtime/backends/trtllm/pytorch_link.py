@@ -1,0 +1,128 @@
+"""A checkpoint run by TensorRT-LLM's PyTorch flow, through its LLM API."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from foredraft_runtime.backends.trtllm.calls import Call, Post, Reply, read_logits, read_metrics
+from foredraft_runtime.errors import ForedraftError
+
+_DEFAULT_TOKENS_PER_BLOCK = 32
+
+
+class PytorchLink:
+    """The LLM API streams through asyncio, so the calls live on an event loop of this link's own."""
+
+    kv_tokens = (0, 0)
+
+    def __init__(
+        self, model: Path, options: dict[str, Any], post: Post, adapters: Mapping[str, Path]
+    ) -> None:
+        from tensorrt_llm import LLM
+        from tensorrt_llm.executor.request import LoRARequest
+
+        self._post = post
+        self._tokens_per_block = options["kv_cache_config"].get("tokens_per_block", _DEFAULT_TOKENS_PER_BLOCK)
+        self._adapters = {
+            name: LoRARequest(name, task_id, str(folder))
+            for task_id, (name, folder) in enumerate(adapters.items())
+        }
+        self._llm = LLM(model=str(model), **_as_objects(options))
+        self._tasks: dict[Call, asyncio.Task[None]] = {}
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(
+            target=self._loop.run_forever, name="foredraft-trtllm-responses", daemon=True
+        )
+        self._thread.start()
+
+    def start(self, call: Call) -> None:
+        self._loop.call_soon_threadsafe(self._begin, call)
+
+    def cancel(self, call: Call) -> None:
+        self._loop.call_soon_threadsafe(self._abandon, call)
+
+    def close(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._drain(), self._loop).result()
+        # Upstream may still post to the loop while it shuts down.
+        self._llm.shutdown()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def _begin(self, call: Call) -> None:
+        self._tasks[call] = task = self._loop.create_task(self._generate(call))
+        task.add_done_callback(lambda _: self._tasks.pop(call))
+
+    def _abandon(self, call: Call) -> None:
+        if task := self._tasks.get(call):
+            task.cancel()
+
+    async def _drain(self) -> None:
+        tasks = list(self._tasks.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _generate(self, call: Call) -> None:
+        from tensorrt_llm.executor.utils import RequestError
+
+        output, num_seen = None, 0
+        try:
+            output = self._submit(call)
+            async for step in output:
+                answer = step.outputs[0]
+                token_ids, num_seen = answer.token_ids[num_seen:], len(answer.token_ids)
+                logits = read_logits(answer.generation_logits)
+                metrics = read_metrics(answer.request_perf_metrics, self._tokens_per_block)
+                self._post(Reply(call, token_ids, step.finished, logits, None, **metrics))
+        except asyncio.CancelledError:
+            if output is not None and not output.finished:
+                output.abort()
+            raise
+        except (RequestError, ValueError) as error:
+            self._post(Reply(call, error=ForedraftError(str(error))))
+        except Exception as error:
+            # Anything else is a worker's own exception, after which upstream shuts itself down.
+            self._post(ForedraftError(f"TensorRT-LLM has stopped: {error}", "see its log on stderr"))
+
+    def _submit(self, call: Call) -> Any:
+        from tensorrt_llm import SamplingParams
+        from tensorrt_llm.sampling_params import GuidedDecodingParams
+
+        params = SamplingParams(
+            max_tokens=call.max_tokens,
+            # Given an end id, upstream adds no stop tokens of its own, and `ignore_eos` then disables it.
+            end_id=0,
+            ignore_eos=True,
+            stop_token_ids=sorted(call.end_ids) or None,
+            include_stop_str_in_output=True,
+            detokenize=False,
+            return_generation_logits=call.wants_logits,
+            return_perf_metrics=True,
+            guided_decoding=GuidedDecodingParams(**call.guide) if call.guide else None,
+            **call.sampling,
+        )
+        return self._llm.generate_async(
+            call.token_ids,
+            sampling_params=params,
+            lora_request=None if call.adapter is None else self._adapters[call.adapter],
+            streaming=call.is_streamed,
+            cache_salt=call.cache_salt,
+        )
+
+
+def _as_objects(options: dict[str, Any]) -> dict[str, Any]:
+    """Build the two sections that `LLM` cannot take as mappings; its validation converts the rest."""
+    from tensorrt_llm.llmapi.llm_args import DecodingBaseConfig
+    from tensorrt_llm.lora_helper import LoraConfig
+
+    options = dict(options)
+    if section := options.get("speculative_config"):
+        options["speculative_config"] = DecodingBaseConfig.from_dict(dict(section))
+    if section := options.get("lora_config"):
+        options["lora_config"] = LoraConfig(**section)
+    return options

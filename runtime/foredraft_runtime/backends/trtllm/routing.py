@@ -1,0 +1,117 @@
+"""Decides who draws a request's tokens: TensorRT-LLM on the GPU, or our sampler from its logits.
+
+TensorRT-LLM accepts many options that it then ignores or applies otherwise than we do. So it is given only
+those on a short list, and a request with any other is drawn here, which is slower and always right.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+from foredraft_runtime.sampling.params import SamplingParams
+
+TRUNCATION = frozenset({"temperature", "top_k", "top_p"})
+GUIDES = frozenset({"json_schema", "regex"})
+# A plain engine takes these. A speculating one takes none: lookahead always picks the top token, and after
+# rejecting an external draft token upstream draws again with that token still in play, which favours it.
+PLAIN_ENGINE = TRUNCATION | {
+    "seed",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "min_tokens",
+    "ban_unk_token",
+}
+
+# Applied by the wrapper or above it, or without effect unless another option is set.
+_NEVER_SENT = frozenset(
+    {"max_tokens", "stop", "stop_token_ids", "end_tokens", "ignore_eos", "ngram_exceptions", "mirostat_eta"}
+    | {"n", "best_of", "beam_width", "length_penalty", "length_penalty_alpha", "with_score", "acceptance"}
+)
+_DRAWING = TRUNCATION | {"min_p", "seed"}
+_MAX_TOP_K = 1024
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What one loaded deployment can do."""
+
+    # The options that it applies exactly as our sampler would.
+    options: frozenset[str]
+    vocab_size: int
+    # The longest input of one call.
+    max_input_len: int
+    max_running: int
+    has_prefix_reuse: bool
+    # The most tokens of one call whose logits come back sound, when it has no draft.
+    max_logit_rows: int = 1
+    # The most draft tokens that a call may bring.
+    max_draft_len: int = 0
+    speculates_itself: bool = False
+    can_pause_speculation: bool = True
+
+
+def is_greedy(params: SamplingParams) -> bool:
+    return params.temperature == 0 or params.top_k == 1 or params.top_p == 0
+
+
+def asked_options(params: SamplingParams) -> list[str]:
+    """The options of resolved `params` that change what is drawn or reported."""
+    asked = []
+    for name, value in params.options().items():
+        if name in ("temperature", "seed", "logprobs", "sampler", "json_schema", "regex", "grammar"):
+            is_idle = name == "seed" and params.is_seed_drawn
+        else:
+            is_idle = value == 1 if name in ("top_p", "repetition_penalty") else not value
+        if not (is_idle or name in _NEVER_SENT or (name in _DRAWING and is_greedy(params))):
+            asked.append(name)
+    return asked
+
+
+def host_option(params: SamplingParams, abilities: Abilities, speculate: bool) -> str | None:
+    """The first option that makes us draw the tokens, or None if TensorRT-LLM can."""
+    asked = asked_options(params)
+    for name in asked:
+        is_beyond = (
+            (name == "top_k" and (params.top_k or 0) > _MAX_TOP_K)
+            # Upstream cuts by min-p before top-p, and we do it after.
+            or (name == "min_p" and "top_p" in asked)
+            # Upstream's grammars end by forcing the end token.
+            or (name in GUIDES and bool(params.ignore_eos))
+        )
+        if is_beyond or name not in abilities.options:
+            return name
+    return None if speculate or abilities.can_pause_speculation else "speculate"
+
+
+def device_sampling(params: SamplingParams, num_prompt_tokens: int, seed: int) -> dict[str, Any]:
+    """Upstream's sampling arguments, for `params` that need no `host_option`."""
+    asked = asked_options(params)
+    sampling: dict[str, Any] = {"top_k": 1}
+    temperature = 1.0
+    if "temperature" in asked:
+        temperature = params.temperature or 1.0
+        # With neither top-k nor top-p, an engine is greedy at any temperature.
+        sampling = {"temperature": temperature, "top_p": params.top_p or 1.0, "seed": seed}
+    sampling |= {
+        name: getattr(params, name) for name in ("top_k", "min_p", "repetition_penalty") if name in asked
+    }
+    for name in ("presence_penalty", "frequency_penalty"):
+        if name in asked:
+            # Upstream subtracts these after the temperature, and counts the prompt unless told otherwise.
+            sampling |= {name: getattr(params, name) / temperature, "prompt_ignore_length": num_prompt_tokens}
+    return sampling
+
+
+def device_guide(params: SamplingParams) -> dict[str, Any] | None:
+    if params.json_schema is not None:
+        return {"json": dict(params.json_schema)}
+    return None if params.regex is None else {"regex": params.regex}
+
+
+def digest(*parts: object) -> int:
+    """A 63-bit number that depends on every part."""
+    return int.from_bytes(hashlib.blake2b(ascii(parts).encode(), digest_size=8).digest(), "big") >> 1
