@@ -39,6 +39,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_JSON_START = re.compile(r'\s*(\{|\[|\[\s*\{)\s*"')
 _BETWEEN_RECORDS = re.compile(r"(?:[\s,\ufeff]+|(?:#|//)[^\n]*)*")
 
 # Where a record stands, in words, and the record.
@@ -79,6 +80,16 @@ def read_prompts(path: str | Path, column: str | None = None) -> list[Prompt]:
     return prompts
 
 
+def is_structured(head: bytes) -> bool:
+    """Whether input that begins so is JSON or a table, and not plain lines."""
+    text = head.replace(b"\0", b"").decode("ascii", "ignore")
+    return bool(_JSON_START.match(text)) or _has_header(text)
+
+
+def _has_header(text: str) -> bool:
+    return bool(_bare_names(text.lstrip().partition("\n")[0]) & set(PROMPT_FIELDS))
+
+
 def _decode(data: bytes, name: str) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x1f\x8b", b"%PDF")):
         raise _Unreadable("this is a workbook, archive or other binary file", "save it as CSV or JSON Lines")
@@ -107,10 +118,10 @@ def _records(text: str, suffix: str, column: str | None) -> _Records:
         return []
     if is_table:
         return _table_records(text, column)
-    if is_json or re.match(r'\s*(\[\s*)?\{\s*"', text):
+    if is_json or _JSON_START.match(text):
         return _json_records(text)
     # A spreadsheet saves tab-separated tables as `.txt`, and standard input has no name to go by.
-    if column or _bare_names(text.lstrip().partition("\n")[0]) & set(PROMPT_FIELDS):
+    if column or _has_header(text):
         return _table_records(text, column)
     return _text_records(text)
 

@@ -51,15 +51,20 @@ class StopScanner:
         self._held = ""
         self.is_stopped = False
 
-    def push(self, text: str) -> str:
+    def push(self, text: str, *, can_stop: bool = True) -> str:
         """Return the text that is now known to lie before any stop string."""
         if not self._stops:
             return text
         if self.is_stopped:
             return ""
-        text = self._held + text
+        num_held, text = len(self._held), self._held + text
         # The string that ends first wins, so the result does not depend on where tokens split the text.
-        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        # One that ends within the held text has been let through before.
+        matches = [
+            (start + len(stop), start)
+            for stop in self._stops
+            if can_stop and (start := text.find(stop, max(0, num_held - len(stop) + 1))) >= 0
+        ]
         if matches:
             self.is_stopped, self._held = True, ""
             return text[: min(matches)[1]]

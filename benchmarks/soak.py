@@ -1,0 +1,220 @@
+"""Soak `foredraft serve` on loopback with mixed, cancelled and malformed requests on a tight KV pool.
+
+It starts its own server, and exits 1 unless there was no 5xx and no hang, every finished answer equals its
+solo run without speculation, all blocks are free, and memory is flat over the second half.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+
+from tests.support.serving import metrics, server_process
+from tests.support.tiny import write_checkpoint
+
+WORDS = "def return the of cache draft token é 猫 🙂 ( ) : , 1 22 333 if else".split()  # noqa: SIM905
+OPTIONS: list[dict[str, Any]] = [
+    {},
+    {"temperature": 0.8, "top_p": 0.9},
+    {"temperature": 1, "n": 2},
+    {"temperature": 0.7, "frequency_penalty": 0.5, "repetition_penalty": 1.2},
+    {"temperature": 1, "best_of": 3},
+    {"stop": ["e", "1"]},
+    {"regex": "[a-z ]{5,30}\\."},
+    {"json_schema": {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}},
+    {"cache_salt": "tenant"},
+    {"speculate": False},
+]
+MALFORMED = [
+    b'{"prompt": "cut short',
+    b"\xff\xfe",
+    b'{"prompt": "a", "temperature": -1}',
+    b'{"prompt": "a", "temprature": 1}',
+    b'{"prompt": [99999999], "stream": true}',
+    b'{"prompt": "a", "regex": "("}',
+    b'{"prompt": "a", "model": "absent"}',
+    json.dumps({"prompt": "word " * 5000}).encode(),
+]
+
+
+@dataclass(frozen=True)
+class Case:
+    route: str
+    body: dict[str, Any]
+
+
+def make_case(rng: random.Random, prefixes: list[str]) -> Case:
+    text = rng.choice(prefixes) + " ".join(rng.choices(WORDS, k=rng.randint(1, 25)))
+    body = {"max_tokens": rng.randint(1, 64), "temperature": 0, "seed": rng.getrandbits(32)}
+    options = {**body, "return_token_ids": True, **rng.choice(OPTIONS)}
+    if rng.random() < 0.5:
+        return Case("/v1/completions", {"prompt": text, **options})
+    return Case("/v1/chat/completions", {"messages": [{"role": "user", "content": text}], **options})
+
+
+class Client:
+    def __init__(self, port: int, deadline: float) -> None:
+        self.port, self.deadline = port, deadline
+
+    def post(self, route: str, body: bytes) -> HTTPConnection:
+        remaining = self.deadline - time.monotonic()
+        if remaining <= 0:
+            raise TimeoutError
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=remaining)
+        connection.request("POST", route, body)
+        return connection
+
+    def answer(self, case: Case, **changes: Any) -> dict[int, tuple[str, list[int], str]] | str:
+        """Each choice's text, tokens and finish reason; or what went wrong."""
+        with closing(self.post(case.route, json.dumps(case.body | changes).encode())) as connection:
+            response = connection.getresponse()
+            data = response.read()
+        if response.status != 200:
+            return f"status {response.status}"
+        lines = [line[6:] for line in data.splitlines() if line.startswith(b"data: {")] or [data]
+        choices: dict[int, tuple[str, list[int], str]] = {}
+        for event in map(json.loads, lines):
+            if "error" in event:
+                return "error event"
+            for choice in event["choices"]:
+                text, ids, _ = choices.get(choice["index"], ("", [], ""))
+                text += choice.get("text") or choice.get("delta", choice.get("message", {})).get(
+                    "content", ""
+                )
+                choices[choice["index"]] = (text, ids + choice["token_ids"], choice["finish_reason"])
+        return choices
+
+    def act(self, seed: int, cases: list[Case], solo: list[object]) -> str:
+        """Make one request, and say how it went."""
+        rng = random.Random(seed)
+        index, kind, stream = rng.randrange(len(cases)), rng.random(), rng.random() < 0.6
+        case = cases[index]
+        try:
+            if kind < 0.05:
+                with closing(self.post("/v1/completions", rng.choice(MALFORMED))) as connection:
+                    status = connection.getresponse().status
+                return "refused" if 400 <= status < 500 else f"malformed got status {status}"
+            if kind < 0.25:
+                body = json.dumps(case.body | {"stream": stream, "max_tokens": 128}).encode()
+                with closing(self.post(case.route, body)) as connection:
+                    if not stream:
+                        time.sleep(rng.uniform(0, 0.1))
+                        return "cancelled"
+                    with connection.getresponse() as response:
+                        for _ in range(rng.randint(0, 6)):
+                            response.readline()
+                        return "cancelled" if response.status == 200 else f"status {response.status}"
+            answer = self.answer(case, stream=stream)
+        except TimeoutError:
+            return "hung"
+        except (OSError, HTTPException) as error:
+            return type(error).__name__
+        return answer if isinstance(answer, str) else "equal" if answer == solo[index] else "different"
+
+
+def tiny_config(folder: Path) -> Path:
+    """A random target, and a noisy copy of it as the draft."""
+    write_checkpoint(folder / "target")
+    write_checkpoint(folder / "draft", noise=0.1)
+    speculator = {"speculative_decoding_mode": "DRAFT_TOKENS_EXTERNAL", "num_draft_tokens": 4}
+    build = {
+        "checkpoint_repository": {"source": "LOCAL", "repo": "target"},
+        "max_seq_len": 512,
+        "speculator": {**speculator, "checkpoint_repository": {"source": "LOCAL", "repo": "draft"}},
+    }
+    config = {
+        "trt_llm": {"build": build},
+        "model_metadata": {"foredraft": {"backend": "cpu", "adaptive": False}},
+    }
+    (folder / "config.yaml").write_text(json.dumps(config))
+    return folder / "config.yaml"
+
+
+def soak(source: Path, args: argparse.Namespace) -> dict[str, Any]:
+    rng = random.Random(args.seed)
+    prefixes = ["", *(" ".join(rng.choices(WORDS, k=20)) for _ in range(4))]
+    cases = [make_case(rng, prefixes) for _ in range(args.cases)]
+    command = ["-m", "foredraft", "serve", source, "--port", 0]
+    command += [
+        "--set",
+        f"kv_cache_max_tokens={args.pool_tokens}",
+        "--set",
+        f"batch_scheduler_policy={args.policy}",
+    ]
+    with (
+        server_process(*command) as (process, url),
+        httpx.Client(base_url=url, trust_env=False) as probe,
+        ThreadPoolExecutor(args.clients) as pool,
+    ):
+        client = Client(probe.base_url.port, time.monotonic() + args.time_limit)
+        solo = [client.answer(c, speculate=False, cache_salt=f"solo {i}") for i, c in enumerate(cases)]
+        seeds = [rng.getrandbits(64) for _ in range(args.requests)]
+        outcomes: Counter[str] = Counter()
+        memory, started = [], time.monotonic()
+        for outcome in pool.map(lambda seed: client.act(seed, cases, solo), seeds):
+            outcomes[outcome] += 1
+            memory.append(psutil.Process(process.pid).memory_info().rss / 2**20)
+        seconds = time.monotonic() - started
+        for _ in range(100):  # the last cancellations may still be on their way
+            now = metrics(probe)
+            if not (held := now["kv_used_tokens"] + now["running_sequences"] + now["waiting_sequences"]):
+                break
+            time.sleep(0.1)
+        process.terminate()
+        process.wait(60)
+        growth = memory[-1] - memory[len(memory) // 2]
+        checks = {
+            "only_expected_outcomes": set(outcomes) <= {"equal", "cancelled", "refused"},
+            "no_5xx": not any(name.startswith("http_responses_total:5") for name in now),
+            "all_blocks_free": not held,
+            "memory_flat": growth <= args.growth_mb,
+            "clean_exit": process.returncode == 0 and "Traceback" not in process.read_log(),
+        }
+    return {
+        "outcomes": dict(outcomes),
+        "seconds": round(seconds, 1),
+        "preemptions": int(now["preemptions_total"]),
+        "accepted_tokens": int(now["accepted_tokens_total"]),
+        "memory_mb": {"half_way": round(memory[len(memory) // 2], 1), "end": round(memory[-1], 1)},
+        "checks": checks,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "source", nargs="?", type=Path, help="a config or engine (default: a tiny random pair)"
+    )
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--cases", type=int, default=300, help="distinct requests, each also run alone")
+    parser.add_argument("--pool-tokens", type=int, default=2048)
+    parser.add_argument(
+        "--policy", choices=["max_utilization", "guaranteed_no_evict"], default="max_utilization"
+    )
+    parser.add_argument("--time-limit", type=float, default=600, help="seconds; what is left then has hung")
+    parser.add_argument("--growth-mb", type=float, default=5, help="growth allowed over the second half")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        report = soak(args.source.resolve() if args.source else tiny_config(Path(folder)), args)
+    print(json.dumps(report, indent=2))
+    sys.exit(0 if all(report["checks"].values()) else 1)
+
+
+if __name__ == "__main__":
+    main()

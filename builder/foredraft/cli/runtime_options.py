@@ -1,0 +1,63 @@
+"""Options shared by the commands that load an engine."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from foredraft_runtime.api import Engine
+
+
+def _parse_settings(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    overrides: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not key or not equals:
+            raise click.BadParameter(f"`{pair}` is not KEY=VALUE")
+        section, dot, name = key.partition(".")
+        # Settings convert text to their own types. JSON is for null, and for the untyped sampling options.
+        value: Any = text
+        if dot or text == "null" or (text.startswith("{") and key != "chat_template"):
+            with suppress(ValueError):
+                value = json.loads(text)
+        if dot and not isinstance(overrides.setdefault(section, {}), dict):
+            raise click.BadParameter(f"`{section}` is set both whole and in parts")
+        (overrides[section] if dot else overrides)[name if dot else key] = value
+    return overrides
+
+
+backend_option = click.option(
+    "--backend",
+    type=click.Choice(["auto", "trtllm", "cpu", "torch"]),
+    default="auto",
+    show_default=True,
+    help="Back end to build a config for.",
+)
+set_option = click.option(
+    "--set",
+    "overrides",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=_parse_settings,
+    help="Override a runtime setting, such as max_batch_size=8. May be repeated.",
+)
+
+
+def load_engine(source: str, backend: str, overrides: dict[str, Any], *, speculate: bool) -> Engine:
+    """Load SOURCE, building it first if it is a config."""
+    from foredraft.building import engine_for
+    from foredraft_runtime.api import Engine
+    from foredraft_runtime.api.overrides import apply_overrides
+    from foredraft_runtime.settings import RuntimeSettings
+
+    # A mistyped setting should not cost a build.
+    apply_overrides(RuntimeSettings(max_seq_len=2), overrides)
+    directory = engine_for(source, backend=backend)
+    if not speculate:
+        # The draft model is then not loaded, and its memory goes to the KV cache.
+        overrides = overrides | {"speculation": {"mode": "none"}}
+    return Engine.load(directory, **overrides)

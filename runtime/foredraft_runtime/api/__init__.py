@@ -1,0 +1,7 @@
+"""Generation from Python: text and chat in, text and tokens out, on any back end."""
+
+from foredraft_runtime.api.engine import Engine
+from foredraft_runtime.api.results import Choice, Chunk, Result, Timings, ToolCall, Usage
+from foredraft_runtime.api.stream import Stream
+
+__all__ = ["Choice", "Chunk", "Engine", "Result", "Stream", "Timings", "ToolCall", "Usage"]

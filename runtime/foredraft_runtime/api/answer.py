@@ -1,0 +1,91 @@
+"""Builds one choice from its tokens: decoding, then stop strings, then tool calls."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterable
+
+from foredraft_runtime.api.prompting import Prepared
+from foredraft_runtime.api.results import Choice, Chunk, FinishReason, ToolCall
+from foredraft_runtime.executor import Token
+from foredraft_runtime.text.decoding import Detokenizer, StopScanner
+from foredraft_runtime.text.tokenizer import TextTokenizer
+from foredraft_runtime.text.tools import ToolCallDelta
+
+
+class Answer:
+    """`add` runs for each token on the executor's thread, so all else waits for the end of a step."""
+
+    def __init__(self, prepared: Prepared, tokenizer: TextTokenizer) -> None:
+        tools = prepared.tools
+        self._detokenizer = Detokenizer(
+            tokenizer, starts_text=prepared.is_chat, keep_ids=tools.marker_ids if tools else ()
+        )
+        self._stops = StopScanner(prepared.params.stop or ())
+        self._min_tokens = prepared.params.min_tokens or 0
+        self._parser = tools.parser() if tools else None
+        self._texts: list[str] = []
+        self._calls: list[ToolCall] = []
+        self.tokens: list[Token] = []
+        # What has been added since the last chunk.
+        self._fresh_text = ""
+        self._num_taken = 0
+
+    def add(self, token: Token) -> bool:
+        """False once a stop string has ended the answer."""
+        self.tokens.append(token)
+        if token.is_end:
+            return True
+        text = self._detokenizer.push(token.id)
+        self._fresh_text += self._stops.push(text, can_stop=len(self.tokens) >= self._min_tokens)
+        return not self._stops.is_stopped
+
+    def take(self, index: int) -> Chunk | None:
+        """What has been added since the last call, if anything."""
+        return self._chunk(index, None, None) if len(self.tokens) > self._num_taken else None
+
+    def finish(self, index: int, reason: FinishReason, score: float | None = None) -> tuple[Chunk, Choice]:
+        self._fresh_text += (
+            self._stops.push(self._detokenizer.finish(), can_stop=False) + self._stops.finish()
+        )
+        last = self._chunk(index, reason, score)
+        assert last.finish_reason is not None
+        calls = tuple(
+            ToolCall(
+                head.index,
+                head.id,
+                head.name,
+                "".join(piece.arguments for piece in self._calls if piece.index == head.index),
+            )
+            for head in self._calls
+            if head.id is not None
+        )
+        return last, Choice(index, "".join(self._texts), tuple(self.tokens), last.finish_reason, calls, score)
+
+    def _chunk(self, index: int, reason: FinishReason | None, score: float | None) -> Chunk:
+        text, self._fresh_text = self._fresh_text, ""
+        calls: tuple[ToolCall, ...] = ()
+        if self._parser is not None:
+            text, deltas = self._parser.feed(text)
+            if reason is not None:
+                rest, more = self._parser.finish()
+                text, deltas = text + rest, [*deltas, *more]
+            calls = _join(deltas)
+            self._calls += calls
+            if reason == "stop" and self._calls and not self._stops.is_stopped:
+                reason = "tool_calls"
+        self._texts.append(text)
+        tokens = tuple(self.tokens[self._num_taken :])
+        self._num_taken = len(self.tokens)
+        return Chunk(index, text, tokens, calls, reason, score)
+
+
+def _join(deltas: Iterable[ToolCallDelta]) -> tuple[ToolCall, ...]:
+    """One piece for each call: clients do not expect an index twice in a chunk."""
+    calls: dict[int, ToolCall] = {}
+    for delta in deltas:
+        # Mistral's templates accept only ids of nine letters and digits.
+        call_id = None if delta.name is None else secrets.token_hex(5)[:9]
+        head = calls.get(delta.index) or ToolCall(delta.index, call_id, delta.name, "")
+        calls[delta.index] = ToolCall(head.index, head.id, head.name, head.arguments + delta.arguments)
+    return tuple(calls.values())

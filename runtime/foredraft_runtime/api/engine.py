@@ -1,0 +1,184 @@
+"""A loaded engine, as Python code and the server see it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from foredraft_runtime.api.job import Job
+from foredraft_runtime.api.overrides import apply_overrides
+from foredraft_runtime.api.prompting import Prompt, Prompter
+from foredraft_runtime.api.results import Result
+from foredraft_runtime.api.stream import Stream
+from foredraft_runtime.backends import open_executor
+from foredraft_runtime.errors import EngineStopped, InvalidRequest
+from foredraft_runtime.executor import Executor, ExecutorStats
+from foredraft_runtime.manifest import Manifest, read_manifest
+from foredraft_runtime.sampling.context import SamplingContext
+from foredraft_runtime.sampling.params import SamplingParams
+from foredraft_runtime.settings import RuntimeSettings
+from foredraft_runtime.speculation.draft import Drafter
+from foredraft_runtime.text.tokenizer import TextTokenizer
+
+logger = logging.getLogger("foredraft")
+
+Conversation = str | Sequence[Mapping[str, Any]]
+
+
+class Engine:
+    """Generates from a built engine directory. Calls from any threads and tasks share one batch.
+
+    A prompt is text (taken as it is), token ids, or messages (put through the chat template). Options are
+    a `SamplingParams`, or its fields as keywords, and `speculate`, `cache_salt`, `adapter`, `tools`,
+    `tool_choice`, `parallel_tool_calls`, `chat_template` and `chat_template_kwargs`.
+    """
+
+    def __init__(
+        self,
+        executor: Executor,
+        folder: Path,
+        settings: RuntimeSettings,
+        context: SamplingContext | None = None,
+        *,
+        name: str | None = None,
+        manifest: Manifest | None = None,
+    ) -> None:
+        """Take over a running executor; `folder` holds its tokenizer. Most callers want `load`."""
+        self._executor = executor
+        self._closer = weakref.finalize(self, _close_abandoned, executor)
+        self.settings = settings
+        self.manifest = manifest
+        self.name = settings.served_model_name or name or folder.name
+        self.adapters: list[str] = list(manifest.details.get("adapters", ())) if manifest else []
+        self.tokenizer = TextTokenizer(context.tokenizer) if context else TextTokenizer.load(folder)
+        self._context = context or SamplingContext.load(folder, self.tokenizer.backend, settings)
+        self._prompter = Prompter(folder, self.tokenizer, self._context, settings)
+
+    @classmethod
+    def load(
+        cls, directory: str | os.PathLike[str], drafter: Drafter | None = None, **runtime_overrides: Any
+    ) -> Engine:
+        """Load an engine directory. `drafter` replaces the configured one; keywords are `RuntimeSettings`."""
+        directory = Path(directory).expanduser()
+        manifest = read_manifest(directory)
+        settings = apply_overrides(manifest.runtime, runtime_overrides)
+        for notice in manifest.notices:
+            logger.warning("%s", notice)
+        target = manifest.target
+        folder = directory / target.folder
+        context = SamplingContext.load(folder, TextTokenizer.load(folder).backend, settings)
+        executor = open_executor(directory, manifest, settings, context, drafter)
+        # Paths and URLs are the builder's own business, and clients are shown only their last part.
+        name = target.repo if target.source == "HF" else Path(target.repo.partition("?")[0]).name
+        try:
+            return cls(executor, folder, settings, context, name=name, manifest=manifest)
+        except BaseException:
+            executor.close()
+            raise
+
+    @property
+    def failure(self) -> Exception | None:
+        """What killed the engine, or None while it is healthy."""
+        return self._executor.failure
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._prompter.templates.has_default
+
+    def stats(self) -> ExecutorStats:
+        """Gauges and running totals, read without waiting for the current step."""
+        return self._executor.stats()
+
+    def encode(self, prompt: Prompt, **chat_options: Any) -> list[int]:
+        """The token ids that the model would be given."""
+        return self._prompter.encode(prompt, chat_options)[0]
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> Stream:
+        """Start a request and return at once. One that can never be served raises `InvalidRequest`."""
+        if not self._closer.alive:
+            raise EngineStopped("the engine is closed", "load it again")
+        prepared = self._prompter.prepare(prompt, params, options)
+        adapter = prepared.routing.get("adapter")
+        if adapter is not None and adapter not in self.adapters:
+            hint = f"the adapters are: {', '.join(self.adapters) or 'none'}"
+            raise InvalidRequest(f"the engine has no adapter `{adapter}`", hint, param="adapter")
+        job = Job(self._executor, self.tokenizer, prepared)
+        job.start(self._context)
+        return Stream(job, owner=self)
+
+    def generate(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> Result:
+        with self.stream(prompt, params, **options) as stream:
+            return stream.result()
+
+    def chat(self, messages: Conversation, params: SamplingParams | None = None, **options: Any) -> Result:
+        """Answer a conversation; a string is one message from the user."""
+        return self.generate(_as_messages(messages), params, **options)
+
+    def generate_batch(
+        self, prompts: Iterable[Prompt], params: SamplingParams | None = None, **options: Any
+    ) -> list[Result]:
+        """Run the prompts together and return their results in order. One's failure cancels the rest."""
+        stack, streams = self._start_batch(prompts, params, options)
+        with stack:
+            return [stream.result() for stream in streams]
+
+    async def agenerate(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> Result:
+        with await asyncio.to_thread(self.stream, prompt, params, **options) as stream:
+            return await stream.aresult()
+
+    async def achat(
+        self, messages: Conversation, params: SamplingParams | None = None, **options: Any
+    ) -> Result:
+        return await self.agenerate(_as_messages(messages), params, **options)
+
+    async def agenerate_batch(
+        self, prompts: Iterable[Prompt], params: SamplingParams | None = None, **options: Any
+    ) -> list[Result]:
+        stack, streams = await asyncio.to_thread(self._start_batch, prompts, params, options)
+        with stack:
+            return [await stream.aresult() for stream in streams]
+
+    def close(self) -> None:
+        """Cancel what is running and release the models. Closing again does nothing."""
+        if self._closer.detach():
+            self._executor.close()
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _start_batch(
+        self, prompts: Iterable[Prompt], params: SamplingParams | None, options: Mapping[str, Any]
+    ) -> tuple[ExitStack, list[Stream]]:
+        if isinstance(prompts, str):
+            raise InvalidRequest("a batch is a list of prompts", "use `generate` for one", param="prompts")
+        with ExitStack() as stack:
+            streams: list[Stream] = []
+            try:
+                for prompt in prompts:
+                    streams.append(stack.enter_context(self.stream(prompt, params, **options)))
+            except InvalidRequest as error:
+                error.message = f"`prompts[{len(streams)}]`: {error.message}"
+                raise
+            return stack.pop_all(), streams
+
+
+def _as_messages(messages: Conversation) -> Sequence[Mapping[str, Any]]:
+    return [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+
+
+def _close_abandoned(executor: Executor) -> None:
+    """The garbage collector may run on the executor's own thread, which cannot wait for itself."""
+    if threading.current_thread() is threading.main_thread():
+        executor.close()
+    else:
+        threading.Thread(target=executor.close).start()

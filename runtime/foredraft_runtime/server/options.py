@@ -1,0 +1,21 @@
+"""The server's own limits. The engine's are in `RuntimeSettings`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    # Clients send it as a bearer token. Health, metrics and `open_paths` need none.
+    api_key: str | None = field(default=None, repr=False)
+    # A longer body is answered with 413.
+    max_body_bytes: int = 8 << 20
+    # Prompts that may wait for their first token; one more is answered with 429.
+    max_queue: int = 1024
+    # False turns speculation off, whatever a request asks for.
+    speculate: bool = True
+    # How long running requests may go on after SIGTERM. Most platforms kill after 30 s.
+    drain_timeout_s: float = 25.0
+    open_paths: Collection[str] = ()

@@ -1,0 +1,175 @@
+"""The server's state and its answers, apart from the routes that lead to them."""
+
+from __future__ import annotations
+
+import logging
+import reprlib
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+from weakref import WeakSet
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from foredraft_runtime.api import Engine
+from foredraft_runtime.executor import ExecutorStats
+from foredraft_runtime.server.errors import ApiError, JsonResponse
+from foredraft_runtime.server.exchange import EventStream, Exchange, unless_disconnected
+from foredraft_runtime.server.metrics import Metrics
+from foredraft_runtime.server.options import ServerOptions
+from foredraft_runtime.server.protocol import ApiRequest, parse_chat, parse_completion
+
+logger = logging.getLogger("foredraft")
+
+Status = Literal["loading", "ready", "draining", "failed"]
+
+_NOT_READY = {
+    "loading": ("the model is still loading", "wait until `/health` answers 200"),
+    "draining": ("the server is shutting down", "send the request to another replica"),
+    "failed": ("the engine has failed", "restart the server; its log has the cause"),
+}
+
+
+class Service:
+    """Use it from the application's event loop. Its methods raise, and the application words the error."""
+
+    def __init__(self, engine: Engine | Callable[[], Engine], options: ServerOptions) -> None:
+        self.options = options
+        self.metrics = Metrics(self._read_stats)
+        self.load_error: Exception | None = None
+        self._load = engine if callable(engine) else None
+        self._engine = None if callable(engine) else engine
+        self._created = int(time.time())
+        self._is_draining = False
+        # Weak, so that a response which is never sent still ends its request.
+        self._exchanges: WeakSet[Exchange] = WeakSet()
+        self._reported: set[str] = set()
+
+    @property
+    def status(self) -> Status:
+        if self.load_error is not None or (self._engine is not None and self._engine.failure is not None):
+            return "failed"
+        if self._is_draining:
+            return "draining"
+        return "loading" if self._engine is None else "ready"
+
+    @property
+    def engine(self) -> Engine:
+        """The engine, or a 503 when it takes no requests."""
+        status = self.status
+        if status != "ready":
+            raise ApiError(503, *_NOT_READY[status], code=status)
+        assert self._engine is not None
+        return self._engine
+
+    @property
+    def num_requests(self) -> int:
+        return sum(not exchange.is_closed for exchange in self._exchanges)
+
+    def start(self) -> None:
+        if self._load is not None:
+            # A daemon, so that a signal ends the process in the middle of a long download or build.
+            threading.Thread(target=self._run_load, args=[self._load], name="load", daemon=True).start()
+
+    def begin_drain(self) -> None:
+        self._is_draining = True
+
+    def abort_requests(self) -> None:
+        for exchange in list(self._exchanges):
+            exchange.close()
+
+    def close(self) -> None:
+        self.begin_drain()
+        self.abort_requests()
+        if self._load is not None and self._engine is not None:
+            self._engine.close()
+
+    def health(self) -> Response:
+        status = self.status
+        return JsonResponse({"status": status}, 200 if status == "ready" else 503)
+
+    def liveness(self) -> Response:
+        status = self.status
+        return JsonResponse({"status": status}, 503 if status == "failed" else 200)
+
+    def models(self) -> Response:
+        names = [self.engine.name, *self.engine.adapters]
+        return JsonResponse({"object": "list", "data": [self._card(name) for name in names]})
+
+    def model(self, name: str) -> Response:
+        return JsonResponse(self._card(self._find_model(name)))
+
+    async def chat(self, body: Mapping[str, Any], request: Request | None = None) -> Response:
+        """Answer a chat completion. With `request`, a client that leaves early cancels the work."""
+        return await self._answer(parse_chat(body), request)
+
+    async def completions(self, body: Mapping[str, Any], request: Request | None = None) -> Response:
+        return await self._answer(parse_completion(body), request)
+
+    async def predict(self, body: Mapping[str, Any], request: Request | None = None) -> Response:
+        """For platforms with a single route: a chat if the body has `messages`, else a text completion."""
+        return await (self.chat if body.get("messages") is not None else self.completions)(body, request)
+
+    async def _answer(self, asked: ApiRequest, request: Request | None) -> Response:
+        engine, model = self.engine, self._find_model(asked.model)
+        self._check_queue(len(asked.prompts))
+        asked.options["adapter"] = model if model in engine.adapters else None
+        asked.options["speculate"] &= self.options.speculate
+        headers = self._report_ignored(asked.ignored)
+
+        exchange = Exchange(engine, asked, model, self.metrics)
+        self._exchanges.add(exchange)
+        events = None
+        try:
+            await exchange.submit()
+            if asked.stream:
+                events = EventStream(exchange, headers)
+                return events
+            work = exchange.whole()
+            answer = await (work if request is None else unless_disconnected(work, request.receive))
+            return JsonResponse(answer, headers=headers)
+        finally:
+            if events is None:
+                exchange.close()
+
+    def _check_queue(self, num_prompts: int) -> None:
+        num_waiting = sum(exchange.num_waiting for exchange in self._exchanges)
+        # An empty queue takes any request, or one with many prompts could never be served.
+        if num_waiting and num_waiting + num_prompts > self.options.max_queue:
+            message = f"the queue is full: it has {num_waiting} of {self.options.max_queue} prompts"
+            raise ApiError(429, message, "try again shortly", code="queue_full")
+
+    def _find_model(self, name: str | None) -> str:
+        names = [self.engine.name, *self.engine.adapters]
+        if name and name not in names:
+            hint = f"use {' or '.join(f'`{known}`' for known in names)}, or leave `model` out"
+            message = f"the model {reprlib.repr(name)} is not served here"
+            raise ApiError(404, message, hint, code="model_not_found", param="model")
+        return name or names[0]
+
+    def _card(self, name: str) -> dict[str, Any]:
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "foredraft"}
+        return card | {"max_model_len": self.engine.settings.max_seq_len}
+
+    def _report_ignored(self, names: list[str]) -> dict[str, str]:
+        for name in sorted(set(names) - self._reported):
+            self._reported.add(name)
+            logger.warning("requests set `%s`, which has no effect here", name)
+        return {"X-Foredraft-Ignored": ", ".join(names)} if names else {}
+
+    def _read_stats(self) -> ExecutorStats | None:
+        return None if self._engine is None or self.status == "failed" else self._engine.stats()
+
+    def _run_load(self, load: Callable[[], Engine]) -> None:
+        try:
+            engine = load()
+        except Exception as error:  # kept for `serve` to raise, and for health to show
+            self.load_error = error
+            return
+        self._engine = engine
+        if self._is_draining:
+            engine.close()
+        else:
+            logger.info("Ready to serve `%s`", engine.name)
