@@ -53,13 +53,13 @@ def _diagnose(
         backend = config.settings.backend
     if backend in ("auto", "trtllm") and not config.resources.gpu and unusable.isdisjoint(_MODEL_KEYS):
         found.append(gpu.missing_accelerator(config))
-    if backend == "auto":
-        backend = "trtllm" if config.resources.gpu or "accelerator" in unusable else "cpu"
     found += common.RULES.run(unusable, config)
     found += patch_kwargs.check(config)
-    if backend == "trtllm":
+    if backend == "trtllm" or (backend == "auto" and (config.resources.gpu or "accelerator" in unusable)):
         found += gpu.RULES.run(unusable, config) + baseten.RULES.run(unusable, config)
-    return in_order(found + _check_models(config, backend, offline, unusable, found))
+    return in_order(
+        found + _check_models(config, None if backend == "auto" else backend, offline, unusable, found)
+    )
 
 
 def _check_models(
@@ -77,4 +77,6 @@ def _check_models(
     return [
         config.diagnostic(item.severity, item.code, item.path, item.message, item.hint or "")
         for item in check_models(config, backend=backend, offline=offline)
+        # An error above has already said that this cannot be built, and why.
+        if not (item.code == "cannot-build" and errors)
     ]

@@ -40,22 +40,31 @@ def _compute_capability(config: Config) -> Iterator[Diagnostic]:
     gpu = ACCELERATORS.get(config.resources.gpu or "")
     if gpu is None:
         return
-    has = f"{gpu.name} has compute capability {gpu.capability}"
+    has = f"{gpu.name} has {gpu.capability}"
     if gpu.sm < 80 and config.build.base_model != "encoder_bert":
-        message, hint = f"TensorRT-LLM needs 8.0 or newer, and {has}", "use an L4, an A10G or a newer GPU"
+        message, hint = (
+            f"TensorRT-LLM needs compute capability 8.0 or newer, and {has}",
+            "use an L4, an A10G or a newer GPU",
+        )
         yield config.diagnostic("error", "gpu-too-old", "resources.accelerator", message, hint)
         return
     for path, build in builds(config).items():
         kind, fallback = build.quantization_type, "`fp8`" if gpu.has_fp8 else "`no_quant`"
         if kind.startswith("fp8") and not gpu.has_fp8:
             message, hint = (
-                f"`{kind}` needs 8.9 or newer, and {has}",
+                f"`{kind}` needs compute capability 8.9 or newer, and {has}",
                 f"use {fallback}, or an L4, L40S or H100",
             )
         elif kind.startswith("fp4") and not gpu.has_fp4:
-            message, hint = f"`{kind}` needs 10.0 or newer, and {has}", f"use {fallback}, or a B200"
+            message, hint = (
+                f"`{kind}` needs compute capability 10.0 or newer, and {has}",
+                f"use {fallback}, or a B200",
+            )
         elif kind in INTEGER_TYPES and 100 <= gpu.sm < 120:
-            message, hint = f"TensorRT-LLM cannot build `{kind}` for 10.x, and {has}", "use `fp8` or `fp4`"
+            message, hint = (
+                f"TensorRT-LLM cannot build `{kind}` for compute capability 10.x, and {has}",
+                "use `fp8` or `fp4`",
+            )
         else:
             continue
         yield config.diagnostic("error", "quantization-vs-gpu", f"{path}.quantization_type", message, hint)

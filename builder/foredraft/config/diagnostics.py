@@ -52,6 +52,9 @@ class ConfigError(ForedraftError):
         shown = "\n\n".join(str(found) for found in self.diagnostics if found.severity != "note")
         super().__init__(f"the config has {counted(num_errors, 'error')}\n\n{shown}")
 
+    def __reduce__(self) -> tuple[type[ConfigError], tuple[list[Diagnostic]]]:
+        return type(self), (self.diagnostics,)
+
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from foredraft.config.diagnostics import Diagnostic, KeyPath, Severity, dotted
-from foredraft.config.redaction import MASK, holds_secret, printable, redact
+from foredraft.config.redaction import mask_line, printable, redact
 
 _EXCERPT_WIDTH = 120
-_ENTRY = re.compile(r"""([\w-]{1,80})["']?\s*[:=]\s*(?=\S)""")
 
 
 class Position(NamedTuple):
@@ -90,11 +89,5 @@ class Document:
 
     def _excerpt(self, number: int) -> str:
         line = self.lines[number].rstrip()[:4096] if number < len(self.lines) else ""
-        entries = list(_ENTRY.finditer(line))
-        secret = next((entry for entry in entries if holds_secret(entry[1])), None)
-        if number in self.secret_lines and secret is None:
-            line = line[: entries[0].end()] + MASK if entries and "=" not in entries[0][0] else MASK
-        elif secret is not None:
-            line = line[: secret.end()] + MASK
-        line = printable(redact(line))
+        line = printable(mask_line(line, number in self.secret_lines))
         return line if len(line) <= _EXCERPT_WIDTH else line[:_EXCERPT_WIDTH] + "..."

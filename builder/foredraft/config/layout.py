@@ -55,7 +55,8 @@ TRUSS_KEYS: dict[str, Kind] = {
     "build": _section("model_server arguments secret_to_path_mapping no_cache", is_nullable=False),
     "cache_internal": _CACHE,
     "docker_server": _section(
-        "start_command server_port predict_endpoint readiness_endpoint liveness_endpoint run_as_user_id no_build"
+        """start_command server_port predict_endpoint readiness_endpoint liveness_endpoint run_as_user_id
+        no_build"""
     ),
     "model_cache": Kind(is_nullable=False, keys=_CACHE.keys),
     "runtime": _section(

@@ -55,6 +55,7 @@ RULES = Rules()
 def repositories(config: Config) -> Iterator[tuple[tuple[str, ...], CheckpointRepository]]:
     """Each checkpoint that the config names, with its path."""
     build, speculator = config.trt_llm.build, config.speculator
+    named: list[tuple[tuple[str, ...], CheckpointRepository | None]]
     named = [(("checkpoint_repository",), build.checkpoint_repository)] + [
         (("lora_adapters", name), adapter) for name, adapter in (build.lora_adapters or {}).items()
     ]

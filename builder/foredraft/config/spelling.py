@@ -24,6 +24,8 @@ _FLAGS = {
     **dict.fromkeys(("false", "no", "off", "n", "f", "0"), False),
 }
 _NUMBER = re.compile(r"[-+]?([0-9][0-9_]{0,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][-+]?[0-9]{1,2})?")
+# "8.000" is eight, or eight thousand.
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
 _OTHER_BASE = re.compile(r"[-+]?(0[0-7_]+|[0-9_]+(:[0-9.]+)+)")
 
 
@@ -49,7 +51,7 @@ def _drop_empty(section: dict[Any, Any], kind: Kind, path: KeyPath, findings: Fi
         section[key] = {}
     else:
         del section[key]
-    if (len(path) > 1 and path[0] in _UNREAD) or key in ("inference_stack", "trt_llm"):
+    if (len(path) > 1 and path[0] in _UNREAD) or key == "trt_llm":
         return
     hint = f"write `{key}: {{}}`" if is_needed else "give it a value, or remove it"
     findings.add("warning", "truss-spelling", path, f"Truss refuses an empty `{key}`", hint)
@@ -64,7 +66,7 @@ def _respell(value: Any, kind: Kind, path: KeyPath, findings: Findings) -> Any:
         findings.add("error", "invalid-value", path, message, "write it in decimal, with no leading zero")
         findings.unusable.add(str(key))
         return value
-    meant = _accelerator(value) if key == "accelerator" else _convert(value, kind, typed)
+    meant = _accelerator(value) if key == "accelerator" else convert(value, kind, typed)
     if type(meant) is type(value) and meant == value:
         return value
     if meant is not value and not _truss_takes(value, kind, path):
@@ -77,7 +79,7 @@ def _respell(value: Any, kind: Kind, path: KeyPath, findings: Findings) -> Any:
     return meant
 
 
-def _convert(value: Any, kind: Kind, typed: str | None) -> Any:
+def convert(value: Any, kind: Kind, typed: str | None) -> Any:
     """`value` as `kind`, or unchanged if it is not one."""
     if isinstance(value, dict | list):
         return value
@@ -87,14 +89,15 @@ def _convert(value: Any, kind: Kind, typed: str | None) -> Any:
         text = value if isinstance(value, str) else typed or str(value)
         choices = {choice.lower(): choice for choice in kind.choices}
         return choices.get(text.strip().lower().replace("-", "_"), text)
+    if kind.type is int and _THOUSANDS.fullmatch(typed or str(value)):
+        return value
     if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
         digits = value.strip().replace("_", "")
         value = int(digits) if digits.lstrip("+-").isdigit() else float(digits)
-        # "8.192" for a whole number may be a thousands separator, and "4.5" is not one at all.
         if kind.type is int and isinstance(value, float) and not value.is_integer():
             return digits
     if kind.type is int and isinstance(value, float) and math.isfinite(value) and value.is_integer():
-        return value if re.fullmatch(r"[1-9][0-9]{0,2}\.000", typed or "") else int(value)
+        return int(value)
     return value
 
 

@@ -96,6 +96,8 @@ def _report(error: Mapping[str, Any], path: KeyPath, kind: Kind, base: KeyPath, 
         message = f"YAML does not read the key `{path[-1]}` as text"
         findings.add("error", "invalid-value", path, message, "put it in quotes")
         return
+    if problem == "int_type" and isinstance(value, float):
+        value = findings.document.spellings.get(path, value)
     code, wanted = "invalid-value", _WANTED.get(kind.type, "something else")
     hint = _type_hint(value, kind, key)
     if problem in _BOUNDS and key.endswith("fraction"):

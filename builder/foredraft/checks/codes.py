@@ -1,0 +1,56 @@
+"""Every diagnostic code. Users filter by these, so a code is never renamed or reused."""
+
+from __future__ import annotations
+
+from foredraft.plan.findings import CODES as MODEL_CODES
+
+FILE_CODES = {
+    "duplicate-key": "A key is set twice in one section",
+    "encoding": "The bytes are not valid text",
+    "not-a-config": "The file is empty, is not a mapping, or is an eole config",
+    "old-layout": "`trt_llm` has the older `target` and `draft` sections",
+    "syntax": "The file is not one valid YAML or JSON document",
+    "too-large": "The file is past a limit on size, nesting, aliases or findings",
+    "truss-spelling": "The meaning is clear and is used, but Truss refuses this spelling",
+    "unreadable-file": "The file is missing or cannot be opened",
+}
+KEY_CODES = {
+    "invalid-value": "A value has the wrong type or form",
+    "misplaced-key": "A key belongs in another section, or has another name on this stack",
+    "missing-key": "A required key is absent",
+    "misspelt-key": "A key is a slip away from a valid one",
+    "out-of-range": "A number is outside its range",
+    "renamed-value": "A name has a newer spelling",
+    "retired-key": "A key of an older Truss has no effect now",
+    "unknown-key": "A key is not known at all",
+    "wrong-stack": "The v2 stack does not take this key under `build`",
+}
+SETTING_CODES = {
+    "changes-output": "A setting changes what the model answers",
+    "conflicting-keys": "Two settings cannot both hold",
+    "draft-length": "The draft length is 0, over 2,048, or less than lookahead needs",
+    "no-effect": "A valid key does nothing in this config",
+    "prompt-cap": "Prompts are limited by `max_num_tokens`, below `max_seq_len`",
+    "secret-in-file": "A value looks like a real credential",
+    "speculator-on-encoder": "An encoder has a speculator",
+    "unreachable-limit": "One limit makes another unreachable",
+}
+GPU_CODES = {
+    "foredraft-only": "Foredraft takes this setting, and Baseten does not",
+    "gpu-count": "The parallelism does not match the number of GPUs",
+    "gpu-too-old": "TensorRT-LLM does not run on this GPU",
+    "legacy-quantization": "Baseten refuses this quantization type",
+    "missing-accelerator": "No GPU is named, and no other back end is chosen",
+    "quantization-vs-gpu": "The GPU's compute capability lacks this number format",
+    "token-budget": "A full batch with its drafts exceeds `max_num_tokens`",
+    "truss-refuses": "Truss refuses a combination that Foredraft takes",
+}
+
+GROUPS = {
+    "The file": FILE_CODES,
+    "Keys and values": KEY_CODES,
+    "Settings together": SETTING_CODES,
+    "GPU deployments": GPU_CODES,
+    "The models": MODEL_CODES,
+}
+CODES = {code: summary for group in GROUPS.values() for code, summary in group.items()}

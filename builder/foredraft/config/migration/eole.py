@@ -1,0 +1,263 @@
+"""Turns an eole inference YAML into a config. Each field is mapped, or reported with the reason."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from foredraft.config.document import Document
+from foredraft.config.layout import Kind
+from foredraft.config.migration.editing import comments
+from foredraft.config.migration.eole_fields import reason_for
+from foredraft.config.model import V2_NAMES
+from foredraft.config.redaction import mask_line, printable
+from foredraft.config.spelling import convert as convert_value
+from foredraft_runtime.errors import ForedraftError
+
+OURS = "model_metadata.foredraft"
+SAMPLING = f"{OURS}.sampling"
+
+# Fields that keep their meaning: the type of each, and where it goes.
+_DIRECT: dict[str, tuple[type, str]] = {
+    "presence_penalty": (float, f"{SAMPLING}.presence_penalty"),
+    "frequency_penalty": (float, f"{SAMPLING}.frequency_penalty"),
+    "min_length": (int, f"{SAMPLING}.min_tokens"),
+    "optional_eos": (list, f"{SAMPLING}.end_tokens"),
+    "ban_unk_token": (bool, f"{SAMPLING}.ban_unk_token"),
+    "block_ngram_repeat": (int, f"{SAMPLING}.no_repeat_ngram_size"),
+    "ignore_when_blocking": (list, f"{SAMPLING}.ngram_exceptions"),
+    "length_penalty": (str, f"{SAMPLING}.length_penalty"),
+    "alpha": (float, f"{SAMPLING}.length_penalty_alpha"),
+    "with_score": (bool, f"{SAMPLING}.with_score"),
+    "chat_template": (str, f"{OURS}.chat_template"),
+}
+_LORA_MODULES = {
+    "linear_query": "attn_q",
+    "linear_keys": "attn_k",
+    "linear_values": "attn_v",
+    "final_linear": "attn_dense",
+    "gate_up_proj": "mlp_h_to_4h",
+    "up_proj": "mlp_gate",
+    "down_proj": "mlp_4h_to_h",
+}
+
+
+def convert(document: Document) -> tuple[str, list[str]]:
+    """The config's text, and a line for each field of the original."""
+    conversion = _Conversion(document.data, document.folder)
+    conversion.run()
+    body = yaml.safe_dump(conversion.config, sort_keys=False, allow_unicode=True, width=110)
+    notes = [printable(mask_line(note)) for note in conversion.notes]
+    remarks = [f"# {note}" for note in notes if note.startswith("not mapped")]
+    kept = [mask_line(comment) for comment in comments(document.text)]
+    parts = [body, "\n".join(remarks), "\n".join(["# Comments of the eole config:", *kept] if kept else [])]
+    return "\n\n".join(part.rstrip() for part in parts if part) + "\n", notes
+
+
+class _Conversion:
+    def __init__(self, data: dict[Any, Any], folder: Path) -> None:
+        self.fields, self.folder = dict(data), folder
+        self.config: dict[str, Any] = {}
+        self.notes: list[str] = []
+        self.taken: set[str] = set()
+        self.is_v2 = False
+
+    def run(self) -> None:
+        name = self._from_server_config()
+        self.is_v2 = bool(self._take("self_speculative_decoding", bool))
+        self._model()
+        if name:
+            self._put("trt_llm.runtime.served_model_name", name, "id")
+        for step in (self._mtp, self._limits, self._devices, self._precision, self._adapters, self._search):
+            step()
+        for field, (kind, path) in _DIRECT.items():
+            if (value := self._take(field, kind)) is not None:
+                self._put(path, value, field)
+        for field, value in self.fields.items():
+            if field not in self.taken or value is None:
+                self._skip(field, "it is empty" if field in self.taken else reason_for(str(field)))
+
+    def _take(self, field: str, kind: type) -> Any:
+        self.taken.add(field)
+        value = self.fields.get(field)
+        value = None if value is None else convert_value(value, Kind(kind), None)
+        if value is None or type(value) is kind or (kind is float and type(value) is int):
+            return value
+        self._skip(field, f"eole takes a value of type {kind.__name__} there")
+        return None
+
+    def _put(self, path: str, value: Any, *fields: str, remark: str = "") -> None:
+        inner = path.removeprefix("trt_llm.")
+        path = f"trt_llm.{V2_NAMES[inner]}" if self.is_v2 and inner in V2_NAMES else path
+        *parents, last = path.split(".")
+        section = self.config
+        for key in parents:
+            section = section.setdefault(key, {})
+        section[last] = value
+        if names := ", ".join(f"`{field}`" for field in fields if self.fields.get(field) is not None):
+            self.notes.append(f"mapped {names} to `{path}`{f': {remark}' if remark else ''}")
+
+    def _skip(self, field: Any, reason: str) -> None:
+        if field in self.fields:
+            self.notes.append(f"not mapped: `{str(field)[:80]}`, as {reason}")
+
+    def _from_server_config(self) -> str | None:
+        """eole's server lists models, each with a `path` and an inference `config`."""
+        models = self.fields.pop("models", None)
+        if not isinstance(models, list) or not models or not isinstance(models[0], dict):
+            return None
+        first = dict(models[0])
+        options, name = first.pop("config", None), first.pop("id", None)
+        self.fields |= {"model_path": first.pop("path", None), "id": name, **first}
+        self.fields |= options if isinstance(options, dict) else {}
+        self.taken.add("id")
+        if len(models) > 1:
+            self.notes.append(f"not mapped: {len(models) - 1} more of `models`, as a config holds one model")
+        return None if name is None else str(name)
+
+    def _model(self) -> None:
+        self.taken.add("model_path")
+        paths = self.fields.get("model_path")
+        first, *others = paths if isinstance(paths, list) and paths else [paths]
+        if not isinstance(first, str) or not first:
+            raise ForedraftError("`model_path` names no model", "set it to a folder or a Hugging Face id")
+        if root := os.environ.get("EOLE_MODEL_DIR"):
+            first = first.replace("${EOLE_MODEL_DIR}", root).replace("$EOLE_MODEL_DIR", root)
+        is_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", first) and not os.path.exists(self.folder / first)  # noqa: PTH110
+        remark = "" if is_hub else "point it at the Hugging Face checkpoint, not at eole's conversion of it"
+        self.config["model_name"] = first.rstrip("/").rpartition("/")[2] or "model"
+        self._put("model_metadata.tags", ["openai-compatible"])
+        if self.is_v2:
+            self._put("trt_llm.inference_stack", "v2")
+        repository = {"source": "HF" if is_hub else "LOCAL", "repo": first}
+        self._put("trt_llm.build.checkpoint_repository", repository, "model_path", remark=remark)
+        if others:
+            self.notes.append("not mapped: the rest of `model_path`, as ensembles are not supported")
+
+    def _mtp(self) -> None:
+        if not self.is_v2:
+            if self.fields.get("self_speculative_decoding") is not None:
+                self._skip("self_speculative_decoding", "it is off")
+            return
+        depth = self._take("self_speculative_num_tokens", int) or 1
+        options = {"decoding_type": "MTP", "num_nextn_predict_layers": depth, "max_draft_len": depth}
+        fields = ("self_speculative_decoding", "self_speculative_num_tokens")
+        remark = "MTP runs on the `trtllm` back end only"
+        self._put("trt_llm.runtime.patch_kwargs.speculative_config", options, *fields, remark=remark)
+
+    def _limits(self) -> None:
+        if (length := self._take("max_length", int)) is not None:
+            path = f"{SAMPLING}.max_tokens" if self.is_v2 else "trt_llm.runtime.request_default_max_tokens"
+            self._put(path, length, "max_length")
+        if context := self._take("context_length", int):
+            self._put("trt_llm.build.max_seq_len", context, "context_length")
+        elif context == 0:
+            self._skip("context_length", "0, the model's own limit, is the default")
+        chunk = self._take("prefill_chunk_size", int)
+        if (batch := self._take("batch_size", int)) is not None:
+            if self._take("batch_type", str) != "tokens":
+                self._put("trt_llm.build.max_batch_size", batch, "batch_size", "batch_type")
+            elif chunk:
+                for field in ("batch_size", "batch_type"):
+                    self._skip(field, "`prefill_chunk_size` sets the one token budget")
+            else:
+                self._budget(batch, "batch_size", "batch_type")
+        if chunk is not None:
+            self._put("trt_llm.runtime.enable_chunked_context", chunk > 0, "prefill_chunk_size")
+        if chunk:
+            self._budget(chunk, "prefill_chunk_size")
+        if size := self._take("prefill_cache_size", int):
+            path = "trt_llm.build.plugin_configuration.use_paged_context_fmha"
+            path = "trt_llm.runtime.patch_kwargs.kv_cache_config.enable_block_reuse" if self.is_v2 else path
+            remark = "prefixes stay in the KV cache; `kv_cache_host_memory_bytes` adds room, in bytes"
+            self._put(path, True, "prefill_cache_size", remark=remark)
+        elif size == 0:
+            self._skip("prefill_cache_size", "prefix reuse stays on, and takes no memory of its own")
+
+    def _budget(self, tokens: int, *fields: str) -> None:
+        remark = "raised to 128, as Truss needs over 64" if tokens <= 64 else ""
+        self._put("trt_llm.build.max_num_tokens", 128 if remark else tokens, *fields, remark=remark)
+
+    def _devices(self) -> None:
+        ranks, size = self._take("gpu_ranks", list), self._take("world_size", int) or 1
+        if self._take("parallel_mode", str) == "tensor_parallel" and size > 1:
+            self._put("trt_llm.build.tensor_parallel_count", size, "world_size", "parallel_mode")
+        else:
+            for field in ("world_size", "parallel_mode"):
+                if self.fields.get(field) is not None:
+                    self._skip(field, "each replica is a deployment of its own")
+        if ranks:
+            self._skip("gpu_ranks", "it names no kind of GPU: set `resources.accelerator`")
+        elif not self.is_v2:
+            self._put(f"{OURS}.backend", "cpu", "gpu_ranks")
+        elif ranks is not None:
+            self._skip("gpu_ranks", "MTP needs a GPU: set `resources.accelerator`")
+
+    def _precision(self) -> None:
+        dtype, method = self._take("compute_dtype", str), self._take("quant_type", str)
+        path, remark = (
+            "trt_llm.build.quantization_type",
+            "the same width, quantized afresh from 16-bit weights",
+        )
+        if method:
+            is_8bit = self._take("w_bit", int) == 8 or method == "bnb_8bit"
+            self._put(
+                path, "weights_int8" if is_8bit else "weights_int4", "quant_type", "w_bit", remark=remark
+            )
+        elif method == "":
+            self._skip("quant_type", "it is off")
+        if dtype == "int8" and not method:
+            self._put(path, "weights_int8", "compute_dtype", remark=remark)
+        elif dtype is not None:
+            self._skip("compute_dtype", "the precision follows the checkpoint and `quantization_type`")
+        head = self._take("vocabulary_quantization", str)
+        if head and head.lower() != "none":
+            remark = "this changes the target's distribution"
+            self._put(f"{OURS}.vocabulary_quantization", head, "vocabulary_quantization", remark=remark)
+            if (group := self._take(field := "vocabulary_quantization_group_size", int)) is not None:
+                self._put(f"{OURS}.{field}", group, field)
+        elif head is not None:
+            self._skip("vocabulary_quantization", "it is off")
+
+    def _adapters(self) -> None:
+        layers = self._take("lora_layers", list)
+        modules = [_LORA_MODULES.get(str(layer)) for layer in layers or ()]
+        if modules and all(modules) and not self.is_v2:
+            limits = {"max_lora_rank": self._take("lora_rank", int) or 2, "lora_target_modules": modules}
+            remark = "name the adapters themselves under `lora_adapters`"
+            self._put("trt_llm.build.lora_configuration", limits, "lora_layers", "lora_rank", remark=remark)
+        elif layers is not None:
+            reason = "the v2 stack takes no adapters" if self.is_v2 else "a module has no TensorRT-LLM name"
+            self._skip("lora_layers", reason if layers else "it is off")
+
+    def _search(self) -> None:
+        """eole samples if `top_k` or `top_p` is set, and otherwise searches with beams."""
+        top_k, top_p = self._take("top_k", int) or 0, self._take("top_p", float) or 0
+        temperature, beams = self._take("temperature", float), self._take("beam_size", int)
+        count, seed = self._take("n_best", int), self._take("seed", int)
+        choice = ("top_k", "top_p", "temperature")
+        if not top_k and not top_p and (beams or 1) > 1:
+            remark = "eole searches with beams when `top_k` and `top_p` are 0; beams are not speculated"
+            self._put(f"{SAMPLING}.beam_width", beams, "beam_size", *choice, remark=remark)
+        elif top_k == 1 or temperature == 0 or not (top_k or top_p):
+            self._put(f"{SAMPLING}.temperature", 0, *choice, "beam_size", remark="this is greedy decoding")
+            if beams is None and not (top_k or top_p):
+                self.notes.append("not mapped: the default `beam_size` of 5, as beams are not speculated")
+        else:
+            # All three are written, or the checkpoint's own defaults would fill the gaps.
+            remark = "eole cuts by `top_p` before `top_k`, and Foredraft after" if top_k > 1 and top_p else ""
+            self._put(f"{SAMPLING}.temperature", 1.0 if temperature is None else temperature, "temperature")
+            self._put(f"{SAMPLING}.top_k", max(top_k, 0), "top_k", remark=remark)
+            self._put(f"{SAMPLING}.top_p", min(top_p or 1.0, 1.0), "top_p")
+            if beams is not None:
+                self._put(f"{SAMPLING}.best_of", max(beams, count or 1), "beam_size")
+        if count is not None:
+            self._put(f"{SAMPLING}.n", count, "n_best")
+        if seed is not None and seed >= 0:
+            self._put(f"{SAMPLING}.seed", seed, "seed")
+        elif seed is not None:
+            self._skip("seed", "a fresh seed for each request is the default")
