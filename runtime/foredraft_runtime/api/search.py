@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from foredraft_runtime.errors import InvalidRequest
 from foredraft_runtime.executor import Executor, FinishReason, Request, SequenceStats, Token
 from foredraft_runtime.sampling.context import SamplingContext
 from foredraft_runtime.sampling.params import MAX_LOGPROBS, SamplingParams
@@ -89,7 +90,7 @@ def beam_search(
 ) -> list[Hypothesis]:
     """Block until the best `n` answers are known; they come best first, with all the work on the first.
 
-    `request.params.max_tokens` must fit the context. The request's own listener is not used.
+    There are fewer if a grammar has fewer strings. The request's own listener is not used.
     """
     return _BeamSearch(executor, context, request, should_stop).run()
 
@@ -113,17 +114,19 @@ class _BeamSearch:
         grammar = self.context.grammar_sampler(self.params, standard)
         is_plain = grammar is None and standard.keeps_order and self.num_candidates <= MAX_LOGPROBS
         beams = [_Beam([], 0.0, None if is_plain else grammar or standard)]
-        reason: FinishReason = "length"
-        while beams and len(beams[0].tokens) != self.params.max_tokens and not self._is_settled(beams):
-            steps = self._forward(beams)
-            if steps is None:
-                reason = "cancelled"
-                break
+        reason: FinishReason | None = None
+        while beams and reason is None and not self._is_settled(beams):
             position = len(beams[0].tokens)
+            steps = self._forward(beams)
+            if isinstance(steps, str):
+                reason = steps
+                break
             beams = self._advance(beams, steps)
             if not beams and not self.finished:
                 raise NoTokenAllowed(position)
-        if reason == "cancelled" or (beams and len(beams[0].tokens) == self.params.max_tokens):
+            if position + 1 == self.params.max_tokens:
+                reason = "length"
+        if reason is not None:
             for beam in beams:
                 self._finish(beam, reason)
         best = self.finished[: self.params.n or 1]
@@ -142,14 +145,19 @@ class _BeamSearch:
         self.finished.sort(key=lambda hypothesis: -hypothesis.score)
         del self.finished[self.width :]
 
-    def _forward(self, beams: list[_Beam]) -> list[_Step] | None:
-        """Run all the beams one token on, or return None if cancelled."""
+    def _forward(self, beams: list[_Beam]) -> list[_Step] | FinishReason:
+        """Run all the beams one token on, or say why the search must end."""
         pending: list[tuple[Request, _Step]] = []
         try:
             for beam in beams:
                 step = _Step()
                 request = self._step_request(beam, step)
-                self.executor.submit(request)
+                try:
+                    self.executor.submit(request)
+                except InvalidRequest:
+                    if not beam.tokens:
+                        raise
+                    return "length"  # it differs from the first request in nothing else
                 pending.append((request, step))
             for _, step in pending:
                 while not (is_stopped := self.should_stop()) and not step.is_done.wait(_POLL_S):
@@ -157,7 +165,7 @@ class _BeamSearch:
                 if step.error is not None:
                     raise step.error
                 if is_stopped or step.token is None:
-                    return None
+                    return "cancelled"
         finally:
             for request, step in pending:
                 if not step.is_done.is_set():

@@ -192,7 +192,7 @@ class SamplingContext:
 
 
 def _count_tokens(tokenizer: Tokenizer) -> int:
-    added: dict[int, object] = tokenizer.get_added_tokens_decoder()
+    added = tokenizer.get_added_tokens_decoder()
     return int(max(tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1))
 
 
@@ -210,7 +210,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _checkpoint_defaults(generation: dict[str, Any]) -> SamplingParams:
-    options = {}
+    options: dict[str, Any] = {}
     for name in _CHECKPOINT_OPTIONS:
         try:
             options |= SamplingParams.from_mapping({name: generation.get(name)}).options()

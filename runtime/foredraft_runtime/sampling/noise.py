@@ -19,7 +19,9 @@ _MASK = 2**64 - 1
 _NUM_BITS = 52
 # Tokens further than this below the best logit are screened by their random bits alone.
 _HEAD_DEPTH = 7.0
-_NUM_WORTH_SCREENING = 2048
+_NUM_WORTH_SCREENING = 4096
+# Larger temporaries would come fresh from the operating system each time, at several times the cost.
+_CHUNK_STEPS = np.arange(8192, dtype=np.uint64) * np.uint64(_STEP)
 
 
 def _mix(key: int, value: int) -> int:
@@ -27,6 +29,15 @@ def _mix(key: int, value: int) -> int:
     state = ((state ^ (state >> 30)) * _FIRST) & _MASK
     state = ((state ^ (state >> 27)) * _SECOND) & _MASK
     return state ^ (state >> 31)
+
+
+def _scramble(states: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The body of `_mix`, in place. Its last shift is left out, as that changes only the low bits."""
+    states ^= states >> np.uint64(30)
+    states *= np.uint64(_FIRST)
+    states ^= states >> np.uint64(27)
+    states *= np.uint64(_SECOND)
+    return states
 
 
 def _gumbel(bits: NDArray[np.uint64]) -> NDArray[np.float64]:
@@ -56,14 +67,16 @@ class Noise:
 
     def gumbel(self, token_ids: NDArray[np.integer]) -> NDArray[np.float64]:
         """Standard Gumbel noise for each of `token_ids`."""
-        return _gumbel(self._bits(token_ids))
+        return _gumbel(_scramble(np.asarray(token_ids, np.uint64) * np.uint64(_STEP) + self._offset(0)))
 
     def draw(self, logits: NDArray[np.floating]) -> int:
         """A draw from softmax(logits): the argmax of the logits plus each token's Gumbel noise."""
-        token_ids = np.flatnonzero(logits > -np.inf)
-        if len(token_ids) > _NUM_WORTH_SCREENING:
-            token_ids = self._contenders(logits)
-        return int(token_ids[np.argmax(logits[token_ids] + self.gumbel(token_ids))])
+        is_allowed = logits > -np.inf
+        is_many = np.count_nonzero(is_allowed) > _NUM_WORTH_SCREENING
+        token_ids = self._contenders(logits) if is_many else np.flatnonzero(is_allowed)
+        if len(token_ids) == 1:
+            return int(token_ids[0])
+        return int(token_ids[(logits[token_ids] + self.gumbel(token_ids)).argmax()])
 
     def _contenders(self, logits: NDArray[np.floating]) -> NDArray[np.intp]:
         """Ids that include the winner, found without two logarithms for every token."""
@@ -73,16 +86,11 @@ class Noise:
         # A token below the floor needs noise above `lead`, which takes a uniform below exp(-lead).
         lead = float(scores.max()) - floor
         limit = min(int(math.exp(-lead) * 1.001 * 2.0**64) + 2 ** (65 - _NUM_BITS), _MASK)
-        is_contender = self._bits(np.arange(len(logits), dtype=np.uint64)) <= np.uint64(limit)
-        is_contender[head[scores.argmax()]] = True
-        return np.flatnonzero(is_contender)
+        contenders = [head[[scores.argmax()]]]
+        for start in range(0, len(logits), len(_CHUNK_STEPS)):
+            bits = _scramble(_CHUNK_STEPS[: len(logits) - start] + self._offset(start))
+            contenders.append(np.flatnonzero(bits <= np.uint64(limit)) + start)
+        return np.concatenate(contenders)
 
-    def _bits(self, token_ids: NDArray[np.integer]) -> NDArray[np.uint64]:
-        """`_mix` for an array. Its last shift is left out, as that changes only the low bits."""
-        state: NDArray[np.uint64] = np.asarray(token_ids, dtype=np.uint64) * np.uint64(_STEP)
-        state += np.uint64((self.key + _STEP) & _MASK)
-        state ^= state >> np.uint64(30)
-        state *= np.uint64(_FIRST)
-        state ^= state >> np.uint64(27)
-        state *= np.uint64(_SECOND)
-        return state
+    def _offset(self, token_id: int) -> np.uint64:
+        return np.uint64((self.key + (token_id + 1) * _STEP) & _MASK)

@@ -105,20 +105,22 @@ class SequenceSampler:
         """Candidates to follow the unverified `path_ids`, from a draft model's row and its best ids.
 
         A score is the processed logit plus the noise that the target will add, so the highest is the
-        likeliest to be accepted. There are none if the path ends the sequence.
+        likeliest to be accepted; a lone candidate needs none. None follow a path that ends the sequence.
         """
         token_ids = np.asarray(top_ids, np.intp)
         if not self._can_follow(path_ids):
             return token_ids[:0], np.empty(0)
+        token_ids = token_ids[token_ids < self.num_tokens]
         if self._keeps_order or not self._can_promote:
-            token_ids = token_ids[token_ids < self.num_tokens]
             token_ids, values = self._standard.cut_candidates(token_ids, logits[token_ids])
         else:
             row, history = self._draft_row(logits), self._history(path_ids)
             if self._grammar is not None:
                 self._grammar.mask_logits(row, history)
-            token_ids, values = self._standard.process_candidates(row, history, max(len(token_ids), 1))
-        if self._is_greedy:
+            token_ids, values = self._standard.process_candidates(
+                row, history, token_ids, is_masked=self._grammar is not None
+            )
+        if self._is_greedy or len(token_ids) < 2:
             return token_ids, values.astype(np.float64)
         return token_ids, values + self.noise(len(path_ids)).gumbel(token_ids)
 
@@ -136,7 +138,7 @@ class SequenceSampler:
     def _can_follow(self, path_ids: Sequence[int]) -> bool:
         if any(token_id in self._end_ids or token_id >= self.num_tokens for token_id in path_ids):
             return False
-        if self._keeps_order or not self._can_promote:
+        if (self._grammar is None and self._standard.inner is None) or not self._can_promote:
             return True
         return not self._sampler.prefix_is_complete(self._history(path_ids))
 

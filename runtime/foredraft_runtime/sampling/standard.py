@@ -9,7 +9,7 @@ import numpy as np
 from foredraft_runtime.sampling.noise import Noise
 from foredraft_runtime.sampling.params import SamplingParams
 from foredraft_runtime.sampling.sampler import History, Logits, SpeculativeSampler, TokenIds
-from foredraft_runtime.sampling.truncation import best_ids, truncate
+from foredraft_runtime.sampling.truncation import ranked_ids, truncate
 
 # Dividing by less would overflow, and the result is greedy long before.
 _MIN_TEMPERATURE = 1e-6
@@ -74,13 +74,19 @@ class StandardSampler(SpeculativeSampler):
         is_argmax = self.params.temperature == 0 and self.inner is None
         return logits if is_argmax else truncate(logits, *self._cuts)
 
-    def process_candidates(self, logits: Logits, history: History, k: int) -> tuple[TokenIds, Logits]:
-        """A cheap likeness of `process_logits` for guessing: the cuts see only the `k` best tokens."""
+    def process_candidates(
+        self, logits: Logits, history: History, top_ids: TokenIds, *, is_masked: bool
+    ) -> tuple[TokenIds, Logits]:
+        """A cheap likeness of `process_logits` for guessing: the cuts see only a few good tokens.
+
+        `top_ids` were the best before processing. They serve unless any token may have overtaken them.
+        """
         self._adjust(logits, history)
         if self.inner is not None:
             logits = self.inner.process_logits(self._scale(logits), history)
-        token_ids = best_ids(logits, k)[: 2 * k]
-        return self.cut_candidates(token_ids, logits[token_ids], is_scaled=self.inner is not None)
+        if is_masked or self.inner is not None or self.params.logit_bias:
+            top_ids = ranked_ids(logits, max(len(top_ids), 1))
+        return self.cut_candidates(top_ids, logits[top_ids], is_scaled=self.inner is not None)
 
     def cut_candidates(
         self, token_ids: TokenIds, values: Logits, *, is_scaled: bool = False

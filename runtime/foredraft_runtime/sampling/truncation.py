@@ -23,10 +23,10 @@ def best_ids(logits: Logits, k: int) -> TokenIds:
         maxima = logits[: len(logits) // _NUM_GROUPS * _NUM_GROUPS].reshape(-1, _NUM_GROUPS).max(axis=0)
         floor = max(floor, float(np.partition(maxima, -k)[-k]))
     token_ids = np.flatnonzero(logits >= floor)
-    if len(token_ids) <= k:
-        return token_ids
-    values = logits[token_ids]
-    return token_ids[values >= np.partition(values, -k)[-k]]
+    if len(token_ids) > k:
+        values = logits[token_ids]
+        token_ids = token_ids[values >= np.partition(values, -k)[-k]]
+    return token_ids
 
 
 def ranked_ids(logits: Logits, k: int) -> TokenIds:
@@ -55,21 +55,26 @@ def truncate(logits: Logits, top_k: int, top_p: float, min_p: float) -> Logits:
 
 def _nucleus_floor(logits: Logits, top: float, top_p: float) -> float:
     """The logit of the token at which the probability, summed from the best down, reaches `top_p`."""
-    weights = _weights(logits, top)
-    total = float(weights.sum())
-    is_near = weights >= _HEAD_WEIGHT
-    if weights[is_near].sum() < top_p * total:
-        # Together, the tokens under this bound weigh less than what the nucleus leaves out.
-        is_near = weights >= (1 - top_p) * total / len(logits)
-    ordered = np.sort(logits[np.flatnonzero(is_near)])[::-1]
-    sums = np.cumsum(np.exp(ordered - top), dtype=np.float64)
-    return float(ordered[min(int(np.searchsorted(sums, top_p * total)), len(ordered) - 1)])
+    total = None
+    if len(logits) > _NUM_GROUPS:
+        weights = _weights(logits, top)
+        total = float(weights.sum())
+        near = np.flatnonzero(weights >= _HEAD_WEIGHT)
+        if weights[near].sum() < top_p * total:
+            # Together, the tokens under this bound weigh less than what the nucleus leaves out.
+            near = np.flatnonzero(weights >= (1 - top_p) * total / len(logits))
+        logits = logits[near]
+    ordered = np.sort(logits)[::-1]
+    sums = np.exp(ordered - top, dtype=np.float64).cumsum()
+    index = sums.searchsorted(top_p * (total or sums[-1]))
+    return max(float(ordered[min(int(index), len(ordered) - 1)]), _LOWEST)
 
 
 def _weights(logits: Logits, top: float) -> Logits:
-    # Results under exp(-87) are subnormal and slow to compute, and they add nothing to a sum of 1 or more.
     weights: Logits = logits - np.float32(top)
-    np.maximum(weights, -80, out=weights)
+    if weights.min() < -80:
+        # Results under exp(-87) are subnormal and slow, and they add nothing to a sum of 1 or more.
+        weights.clip(-80, 0, out=weights)
     return np.exp(weights, out=weights)
 
 

@@ -77,8 +77,13 @@ def tool_grammar(
     *,
     is_required: bool,
     is_parallel: bool,
+    answer_schema: Mapping[str, Any] | None,
 ) -> str:
-    """A grammar for calls that fit `schemas`. Unless they are required, text may precede or replace them."""
+    """A grammar for calls that fit `schemas`.
+
+    Unless they are required, JSON that fits `answer_schema` may replace them. With no such schema, any
+    text may precede or replace them.
+    """
 
     def spell(text: str) -> str:
         # No literal matches a special token, so markers go by their ids.
@@ -96,6 +101,11 @@ def tool_grammar(
         rules.append(f"arguments_{index}: %json {json.dumps(schema)}")
     if is_required:
         return "\n".join([f"start: {spell(dialect.opener)} calls", *rules])
+    if answer_schema is not None:
+        # The lexer never goes back, so a call and an answer must differ from their first byte.
+        opener = spell(dialect.opener or "<|python_tag|>")
+        answer = {"x-guidance": {"whitespace_flexible": False}, **answer_schema}
+        return "\n".join([f"start: {opener} calls | answer", f"answer: %json {json.dumps(answer)}", *rules])
 
     rules.append(r"TEXT: /(.|\n)*/")
     if dialect.opener:

@@ -51,8 +51,13 @@ def prepare_tools(
     parallel: bool | None,
     template_source: str | None,
     tokenizer: Tokenizer,
+    *,
+    answer_schema: Mapping[str, Any] | None = None,
 ) -> ToolUse | None:
-    """Check the request. None means that no tool can be called."""
+    """Check the request. None means that no tool can be called.
+
+    `answer_schema`, the request's JSON schema, becomes part of the grammar: it binds an answer without calls.
+    """
     functions = _read_tools(tools)
     names, is_required = _read_choice(tool_choice, list(functions))
     if not names:
@@ -67,13 +72,15 @@ def prepare_tools(
     }
     strict = {name for name in names if functions[name].get("strict")}
     grammar = None
-    if is_required or strict or parallel is False or len(names) < len(functions):
+    is_limited = parallel is False or len(names) < len(functions) or answer_schema is not None
+    if is_required or strict or is_limited:
         grammar = tool_grammar(
             dialect or HERMES,
             {name: argument_schema(name, schema, name in strict) for name, schema in schemas.items()},
             markers,
             is_required=is_required,
             is_parallel=parallel is not False and not is_named,
+            answer_schema=answer_schema,
         )
     prompt = None if dialect else _describe([functions[name] for name in names])
     return ToolUse(

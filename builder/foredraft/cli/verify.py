@@ -1,0 +1,120 @@
+"""`foredraft verify`: shows that speculation leaves the output unchanged."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from foredraft.cli.runtime_options import backend_option, load_engine, set_option
+from foredraft_runtime.errors import ForedraftError
+
+if TYPE_CHECKING:
+    from foredraft.verify import Difference, VerifyReport
+    from foredraft_runtime.api import Engine
+
+
+@click.command("verify")
+@click.argument("source")
+@click.option("--prompts", "path", metavar="FILE", help="Your own prompts: text, JSON Lines or CSV.")
+@click.option("--column", metavar="NAME", help="The field of that file that holds the prompt.")
+@click.option("--max-tokens", type=click.IntRange(2), default=48, show_default=True, help="For each answer.")
+@click.option(
+    "--temperature",
+    type=click.FloatRange(0, min_open=True),
+    default=0.8,
+    show_default=True,
+    help="For the seeded runs.",
+)
+@click.option("--seed", type=int, default=0, show_default=True, help="For the first prompt; it counts up.")
+@click.option("--format", "output_format", type=click.Choice(["text", "json"]), default="text")
+@backend_option
+@set_option
+def command(
+    source: str,
+    path: str | None,
+    column: str | None,
+    output_format: str,
+    backend: str,
+    overrides: dict[str, Any],
+    **sampling: Any,
+) -> None:
+    """Show that speculation leaves SOURCE's output unchanged.
+
+    Each prompt runs with and without speculation, greedy and seeded, alone and batched.
+    The exit status is 1 if any answer differs.
+    """
+    from foredraft.prompts import read_prompts
+    from foredraft.verify import BUILT_IN_PROMPTS, compare
+    from foredraft_runtime.sampling.params import SamplingParams
+
+    if column is not None and path is None:
+        raise click.UsageError("--column needs --prompts")
+    params = SamplingParams(**sampling)
+    prompts = BUILT_IN_PROMPTS if path is None else read_prompts(path, column)
+
+    def open_engine(speculate: bool) -> Engine:
+        engine = load_engine(source, backend, overrides, speculate=speculate)
+        if speculate and engine.settings.speculation.mode == "none":
+            engine.close()
+            raise ForedraftError(
+                f"`{source}` does not speculate, so there is nothing to verify",
+                "add a `speculator` under `trt_llm.build`",
+            )
+        return engine
+
+    report = compare(open_engine, prompts, params)
+    if output_format == "json":
+        click.echo(json.dumps({"identical": report.is_identical, **asdict(report)}, indent=2))
+    else:
+        click.echo("\n".join(_lines(report)))
+    if not report.is_identical:
+        sys.exit(1)
+
+
+def _lines(report: VerifyReport) -> Iterator[str]:
+    from foredraft.verify import describe
+
+    names = [describe(run.decoding, run.speculative, run.batched) for run in report.comparisons]
+    yield f"{'against plain decoding, alone':<31}{'tokens':>7}{'drafted':>9}{'accepted':>10}  result"
+    for name, run in zip(names, report.comparisons, strict=True):
+        result = f"{len(run.differences)} different" if run.differences else "identical"
+        yield f"{name:<31}{run.tokens:>7}{run.draft_tokens:>9}{run.accepted_tokens:>10}  {result}"
+    for name, run in zip(names, report.comparisons, strict=True):
+        for difference in run.differences:
+            yield ""
+            yield f"{name}: prompt {difference.prompt!r} differs at position {difference.position}"
+            yield from (f"  {line}" for line in _explain(difference))
+    yield ""
+    if not report.is_identical:
+        yield "DIFFERENT: the output is not that of plain decoding"
+        if report.backend == "cpu":
+            yield "The `cpu` back end promises the same bits, so this is a fault."
+        else:
+            yield "On this back end rounding can flip a near tie. A margin far from 0 is a fault."
+    elif report.accepted_tokens:
+        yield f"IDENTICAL: speculation changed nothing, with {report.accepted_tokens} draft tokens accepted"
+    else:
+        yield "IDENTICAL, but no draft token was accepted, so this shows little"
+        yield "Try your own `--prompts`, a larger `--max-tokens`, or `--set speculation.adaptive=false`."
+
+
+def _explain(difference: Difference) -> Iterator[str]:
+    def show(token_id: int | None, text: str | None) -> str:
+        return "the end of the answer" if token_id is None else f"{text!r} (id {token_id})"
+
+    yield f"after     {difference.preceding_text!r}"
+    yield f"expected  {show(difference.expected_id, difference.expected_text)}"
+    if difference.logprob_error is not None:
+        yield f"got       the same token, with a log-probability off by {difference.logprob_error:.3g}"
+        return
+    yield f"got       {show(difference.actual_id, difference.actual_text)}"
+    if difference.logit_margin is not None:
+        noisy = "" if difference.noisy_margin is None else f"; with the noise, {difference.noisy_margin:.4g}"
+        yield f"logit margin {difference.logit_margin:.4g}{noisy}"
+    elif None not in (difference.expected_id, difference.actual_id):
+        yield "logit margin unknown: one of the two is not among the model's likeliest tokens"

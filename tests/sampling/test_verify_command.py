@@ -1,0 +1,112 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from foredraft.cli.main import main
+from foredraft.verify import verify_engine
+from foredraft_runtime.engine import core
+from foredraft_runtime.speculation.verification import verify
+from tests.sampling.helpers import RowRunner, public_engine, rich_row
+from tests.support.tiny import write_checkpoint
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def run(folder, monkeypatch):
+    """The command, over the real engine with toy models. SOURCE is the speculator."""
+
+    def load(source, backend, overrides, *, speculate):
+        return public_engine(folder, source if speculate and source != "none" else None)
+
+    monkeypatch.setattr("foredraft.cli.verify.load_engine", load)
+    return lambda *args: CliRunner().invoke(main, ["verify", *args, "--max-tokens", "16"])
+
+
+@pytest.fixture
+def lossy(monkeypatch):
+    """A verifier that takes the first draft token whenever the target finds it nearly as good as its own."""
+
+    def lenient(draft, logits, *rest):
+        logits = logits.copy()
+        if len(draft) and logits[0, draft.token_ids[0]] > logits[0, :259].max() - 2:
+            logits[0, draft.token_ids[0]] += 100
+        return verify(draft, logits, *rest)
+
+    monkeypatch.setattr(core, "verify", lenient)
+
+
+def test_a_sound_engine_passes(run):
+    result = run("draft_model")
+    assert result.exit_code == 0
+    assert result.stdout.count("  identical") == 6
+    assert "IDENTICAL: speculation changed nothing" in result.stdout
+
+
+def test_a_lossy_verifier_is_caught(run, lossy):
+    result = run("draft_model")
+    assert result.exit_code == 1
+    for words in ("DIFFERENT", "differs at position", "logit margin"):
+        assert words in result.stdout
+    report = json.loads(run("draft_model", "--format", "json").stdout)
+    assert not report["identical"]
+    assert all(bool(c["differences"]) == c["speculative"] for c in report["comparisons"])
+
+
+def test_the_position_and_margin_are_the_models_own(folder, lossy):
+    prompts = ["one", "two", "three", "four"]
+    with public_engine(folder, "draft_model") as engine:
+        report = verify_engine(engine, prompts, max_tokens=32)
+        difference = next(d for d in report.comparisons[0].differences if d.logit_margin)
+        plain = engine.chat(
+            prompts[int(difference.prompt) - 1], temperature=0, max_tokens=32, speculate=False
+        )
+    row = rich_row(plain.prompt_ids + plain.token_ids[: difference.position])
+    assert difference.expected_id == row[:259].argmax()
+    assert difference.logit_margin == pytest.approx(
+        row[difference.expected_id] - row[difference.actual_id], abs=1e-5
+    )
+    noisy = [d.noisy_margin for d in report.comparisons[3].differences if d.logit_margin]
+    assert min(noisy) > 0
+
+
+def test_wrong_logprobs_are_caught(run, monkeypatch):
+    def forgetful(draft, logits, sampler, emit, cache):
+        return verify(
+            draft, logits, sampler, lambda t: emit(replace(t, logprob=0.0) if t.is_drafted else t), cache
+        )
+
+    monkeypatch.setattr(core, "verify", forgetful)
+    result = run("draft_model")
+    assert result.exit_code == 1
+    assert "the same token, with a log-probability off by" in result.stdout
+
+
+def test_a_model_that_depends_on_its_batch_is_caught(run, monkeypatch):
+    forward = RowRunner.forward
+    monkeypatch.setattr(RowRunner, "forward", lambda self, s: np.roll(forward(self, s), len(s) > 1, axis=1))
+    report = json.loads(run("suffix", "--format", "json").stdout)
+    assert not report["identical"]
+    assert not any(c["differences"] for c in report["comparisons"] if not c["batched"])
+
+
+def test_own_prompts_are_used_and_a_bad_one_is_named(run, tmp_path):
+    path = tmp_path / "prompts.jsonl"
+    path.write_text('{"id": "short", "prompt": "Hi"}')
+    assert run("lookahead", "--prompts", str(path)).exit_code == 0
+    path.write_text(json.dumps({"id": "long", "prompt": "x" * 3000}))
+    result = run("lookahead", "--prompts", str(path))
+    assert result.exit_code == 1
+    assert "error: prompt `long`" in result.stderr
+
+
+def test_an_engine_that_does_not_speculate_cannot_pass(run):
+    result = run("none")
+    assert result.exit_code == 1
+    assert "nothing to verify" in result.stderr
