@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+import json
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from foredraft_runtime.errors import EngineLoadError
 from foredraft_runtime.settings import Backend, RuntimeSettings
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "foredraft.json"
+_REBUILD = "copy the engine directory again, or rebuild it with `foredraft build`"
 
 
 class ModelEntry(BaseModel):
@@ -33,6 +37,7 @@ class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     foredraft_version: str
     backend: Backend
+    task: Literal["generate", "encode"] = "generate"
     target: ModelEntry
     draft: ModelEntry | None = None
     runtime: RuntimeSettings
@@ -41,3 +46,63 @@ class Manifest(BaseModel):
     details: dict[str, Any] = Field(default_factory=dict)
     # Size in bytes by relative path, to tell a truncated copy from a whole one.
     files: dict[str, int] = Field(default_factory=dict)
+
+
+def is_engine(directory: Path) -> bool:
+    """Whether the folder presents itself as an engine, whole or not."""
+    return (directory / MANIFEST_NAME).is_file()
+
+
+def read_manifest(directory: Path) -> Manifest:
+    """The manifest of an engine directory whose files are all there, at their full sizes."""
+    manifest = _parse(directory, _read_document(directory))
+    folders = [entry.folder for entry in (manifest.target, manifest.draft) if entry]
+    for name in [*folders, *manifest.files]:
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise _damaged(directory, f"its manifest names `{name}`, which lies outside it")
+    for name, size in manifest.files.items():
+        if not (directory / name).is_file():
+            raise _damaged(directory, f"`{name}` is missing")
+        found = (directory / name).stat().st_size
+        if found < size:
+            raise _damaged(directory, f"`{name}` is truncated to {found:,} of its {size:,} bytes")
+        if found > size:
+            raise _damaged(directory, f"`{name}` has grown from {size:,} to {found:,} bytes")
+    return manifest
+
+
+def _read_document(directory: Path) -> dict[str, Any]:
+    if not is_engine(directory):
+        cause = f"it has no `{MANIFEST_NAME}`" if directory.is_dir() else "there is no such folder"
+        raise EngineLoadError(
+            f"`{directory}` is not an engine directory: {cause}",
+            "make one with `foredraft build CONFIG -o DIR`",
+        )
+    try:
+        document = json.loads((directory / MANIFEST_NAME).read_bytes())
+    except (ValueError, RecursionError):
+        document = None
+    if not isinstance(document, dict) or not isinstance(document.get("format_version"), int):
+        raise _damaged(directory, f"`{MANIFEST_NAME}` is truncated, or is not a manifest")
+    return document
+
+
+def _parse(directory: Path, document: dict[str, Any]) -> Manifest:
+    # The version comes first: a newer format may not fit today's fields at all.
+    if document["format_version"] > FORMAT_VERSION:
+        raise EngineLoadError(
+            f"the engine in `{directory}` has format {document['format_version']}, which is newer than "
+            f"this Foredraft's format {FORMAT_VERSION}",
+            f"upgrade to Foredraft {document.get('foredraft_version', 'of that format')}, "
+            "or rebuild the engine with this one",
+        )
+    try:
+        return Manifest.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise _damaged(directory, f"`{where}` in `{MANIFEST_NAME}` is invalid ({first['msg']})") from None
+
+
+def _damaged(directory: Path, cause: str) -> EngineLoadError:
+    return EngineLoadError(f"the engine in `{directory}` is damaged: {cause}", _REBUILD)
