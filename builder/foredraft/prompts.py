@@ -220,12 +220,12 @@ def _is_conversation(value: object) -> bool:
     return bool(value) and isinstance(value, list) and all(isinstance(m, dict) and "role" in m for m in value)
 
 
-def _to_prompt(record: object, column: str | None, place: str, default_id: str) -> Prompt | None:
+def _to_prompt(record: Any, column: str | None, place: str, default_id: str) -> Prompt | None:
     if not isinstance(record, dict):
         record, column = {"prompt": record}, None
     # A line of an OpenAI batch file keeps its request under `body`.
-    body = record["body"] if isinstance(record.get("body"), dict) else {}
-    fields = {_field_name(key): value for key, value in (record | body).items()}
+    body: Any = record["body"] if isinstance(record.get("body"), dict) else {}
+    fields: dict[str, Any] = {_field_name(key): value for key, value in (record | body).items()}
     names = [name for name in ([_field_name(column)] if column else PROMPT_FIELDS) if name in fields]
     if not names:
         raise _Unreadable(

@@ -131,6 +131,11 @@ def test_refusals_name_their_cause(tmp_path, template, messages, cause):
         rendered(write(tmp_path, template), messages)
 
 
+def test_a_variable_that_the_template_ignores_is_reported(tmp_path, caplog):
+    rendered(write(tmp_path), say("x"), chat_template_kwargs={"mood": 1, "add_generation_prompt": False})
+    assert ["'mood'" in message for message in caplog.messages] == [True]
+
+
 def test_a_broken_template_in_the_config_fails_the_load(tmp_path):
     with pytest.raises(EngineLoadError, match="line 1"):
         prompter(write(tmp_path), "{% for %}")

@@ -13,7 +13,8 @@ import pytest
 from tests.support.parrot import say
 from tests.support.serving import server_process
 
-pytestmark = pytest.mark.pinned
+# The client marks text completions as deprecated.
+pytestmark = [pytest.mark.pinned, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
 TEXT = "one two three, one two four"
 # The toy's logits are 8 for its choice, 0 for 257 others, and next to nothing for the end token.
@@ -195,6 +196,15 @@ def test_a_named_tool_is_called_whatever_the_model_wants(chat):
     (call,) = chat("no", tools=TOOLS, tool_choice=choice).choices[0].message.tool_calls
     assert call.function.name == "time"
     assert json.loads(call.function.arguments)["city"] in ("Oslo", "Köln")
+
+
+def test_with_tools_and_a_format_the_answer_is_a_call_or_fits_the_format(chat):
+    options = {
+        "tools": TOOLS,
+        "response_format": {"type": "json_schema", "json_schema": {"name": "c", "schema": CITY}},
+    }
+    assert chat(CALL % "time", **options).choices[0].finish_reason == "tool_calls"
+    assert json.loads(chat('{"city":"Oxlo"}', **options).choices[0].message.content) == {"city": "Oslo"}
 
 
 def test_errors_are_the_clients_own(chat):

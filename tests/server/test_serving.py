@@ -98,11 +98,11 @@ def test_a_client_that_leaves_frees_its_blocks_and_its_place_in_the_queue(tmp_pa
 
 
 def test_a_client_that_does_not_read_holds_nobody_up(engine):
-    # Each event repeats the prompt's 20 best tokens; together they overflow any socket buffer.
-    body = ENDLESS | {"stream": True, "n": 16, "max_tokens": 200, "logprobs": 20}
+    body = ENDLESS | {"stream": True, "n": 4, "max_tokens": 200, "logprobs": 20}
     with server_thread(engine) as client, send_only(client, body):
         eventually(lambda: engine.stats().num_steps >= 200 and is_idle(engine), 120)
         assert client.post(CHAT, json=HELLO).json()["choices"][0]["message"]["content"] == "hello hello"
+        assert metrics(client)["request_latency_seconds_count"] == 1, "the stream is still being written"
 
 
 def test_one_requests_failure_spares_the_others(tmp_path):

@@ -52,6 +52,8 @@ def server_thread(engine, **options):
     server = uvicorn.Server(uvicorn.Config(app, log_level="critical", ws="none", timeout_graceful_shutdown=2))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Small, so that a client which does not read soon blocks the server's writes.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from typing import Any
 from foredraft_runtime.errors import InvalidRequest
 from foredraft_runtime.sampling import validation
 from foredraft_runtime.sampling.context import SamplingContext
-from foredraft_runtime.sampling.params import CONSTRAINTS, SamplingParams
+from foredraft_runtime.sampling.params import SamplingParams
 from foredraft_runtime.settings import RuntimeSettings
 from foredraft_runtime.speculation.errors import EmptyPrefix, RequestTokenOutOfRange
 from foredraft_runtime.text.messages import normalize_messages, plain
@@ -57,27 +59,25 @@ class Prompter:
         chat = {name: own.pop(name) for name in _CHAT_OPTIONS if name in own}
         params = SamplingParams(**((params.options() if params else {}) | own))
 
-        prompt_ids, is_chat, tools = self.encode(prompt, chat)
+        prompt_ids, is_chat, tools = self.encode(prompt, chat, params.json_schema)
         if tools is not None:
-            if taken := [name for name in CONSTRAINTS if getattr(params, name) is not None]:
+            if params.regex is not None or params.grammar is not None:
                 raise InvalidRequest(
-                    f"`tools` cannot be combined with a response format (`{taken[0]}`)",
-                    "leave one of them out, or set `tool_choice` to `none`",
+                    "`tools` cannot be combined with `regex` or `grammar`",
+                    "use a JSON schema, or set `tool_choice` to `none`",
                     param="tools",
                 )
-            params = replace(params, grammar=tools.grammar)
+            params = replace(params, grammar=tools.grammar, json_schema=None)
         params = self._context.resolve(params)
-        if params.uses_beams:
-            # A beam is many one-token requests, so the executor cannot apply the context's limit to it.
-            room = self._max_seq_len - len(prompt_ids)
-            if room < 1:
-                raise self._too_long(str(len(prompt_ids)))
-            limit = min(params.max_tokens or room, room)
-            params = replace(params, max_tokens=limit, min_tokens=min(params.min_tokens or 0, limit))
+        # Beams reach the executor from a thread of their own, too late for the caller to be refused.
+        if params.uses_beams and len(prompt_ids) >= self._max_seq_len:
+            raise self._too_long(str(len(prompt_ids)))
         return Prepared(prompt_ids, params, is_chat, tools, routing)
 
-    def encode(self, prompt: Any, chat: Mapping[str, Any]) -> tuple[list[int], bool, ToolUse | None]:
-        """The prompt's ids, whether it is a conversation, and its tools."""
+    def encode(
+        self, prompt: Any, chat: Mapping[str, Any], schema: Mapping[str, Any] | None = None
+    ) -> tuple[list[int], bool, ToolUse | None]:
+        """The prompt's ids, whether it is a conversation, and its tools; `schema` is the answer's."""
         _refuse_unknown(chat, _CHAT_OPTIONS)
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
@@ -88,7 +88,7 @@ class Prompter:
         if not prompt:
             raise EmptyPrefix
         if isinstance(prompt[0], Mapping) or hasattr(prompt[0], "role"):
-            text, tools = self._render(prompt, chat)
+            text, tools = self._render(prompt, chat, schema)
             # The template writes the special tokens itself.
             return self._tokenize(text, add_special_tokens=False), True, tools
         if name := next(iter(chat), None):
@@ -115,7 +115,9 @@ class Prompter:
         message = f"the prompt has {count} tokens, and leaves no room in `max_seq_len` ({self._max_seq_len})"
         return InvalidRequest(message, "shorten the prompt", param="prompt")
 
-    def _render(self, conversation: object, chat: Mapping[str, Any]) -> tuple[str, ToolUse | None]:
+    def _render(
+        self, conversation: object, chat: Mapping[str, Any], schema: Mapping[str, Any] | None
+    ) -> tuple[str, ToolUse | None]:
         specs, choice = plain(chat.get("tools"), "tools"), plain(chat.get("tool_choice"), "tool_choice")
         source = chat.get("chat_template")
         if source is None:
@@ -124,7 +126,7 @@ class Prompter:
         messages = normalize_messages(conversation, source)
 
         parallel = validation.flag("parallel_tool_calls", chat.get("parallel_tool_calls", True))
-        tools = prepare_tools(specs, choice, parallel, source, self._tokenizer.backend)
+        tools = prepare_tools(specs, choice, parallel, source, self._tokenizer.backend, answer_schema=schema)
         if tools is not None and tools.system_prompt is not None:
             messages, specs = tools.flatten(messages), None
         elif "tool_calls" not in source and any("tool_calls" in message for message in messages):
@@ -134,9 +136,20 @@ class Prompter:
         if not isinstance(extra, dict) or {"messages", "tools"} & extra.keys():
             message = "`chat_template_kwargs` must be an object, without `messages` or `tools`"
             raise InvalidRequest(message, param="chat_template_kwargs")
+        for name in extra:
+            if name not in source:
+                _report_unused(name[:100])
         variables = {"messages": messages, "tools": specs if tools else None, "documents": None}
         variables |= {"add_generation_prompt": True, **self.templates.special_tokens, **extra}
         return render(source, variables), tools
+
+
+@lru_cache(maxsize=256)
+def _report_unused(name: str) -> None:
+    """Once for each name, and no error: clients send the same variables to every model."""
+    logging.getLogger("foredraft").warning(
+        "the chat template has no use for %r in `chat_template_kwargs`", name
+    )
 
 
 def _refuse_unknown(options: Mapping[str, Any], known: Sequence[str]) -> None:

@@ -79,7 +79,7 @@ def _listen(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
-        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else "no such host"
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
         hint = "choose another `--host` or `--port`"
         raise ForedraftError(f"cannot listen on {host}:{port}: {reason}", hint) from None
     # Connections inherit this. asyncio sets it only on sockets that it opened itself.

@@ -81,7 +81,7 @@ class TextTokenizer:
         # Decoders treat a text's first token differently, so this one is decoded after another.
         text = self.decode([*self._anchor_ids, token_id], skip_special_tokens=False)[self._anchor_length :]
         if "\ufffd" in text:
-            piece: str = self.backend.id_to_token(token_id)
+            piece = self.backend.id_to_token(token_id) or ""
             if match := _FALLBACK_BYTE.fullmatch(piece):
                 return bytes.fromhex(match[1])
             if all(character in _BYTE_OF for character in piece):
