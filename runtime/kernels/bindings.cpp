@@ -86,7 +86,8 @@ void bind_weights(nb::module_& module) {
 
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", [](Matrix* self, Format format, int outputs, int inputs, int group,
-                          int rotation) { new (self) Matrix(describe_matrix(format, outputs, inputs, group, rotation)); })
+                          int rotation, const std::vector<int>& exact) { new (self) Matrix(describe_matrix(format, outputs, inputs, group, rotation, exact)); },
+           "format"_a, "outputs"_a, "inputs"_a, "group"_a, "rotation"_a, "exact"_a = std::vector<int>())
       .def_prop_ro("num_bytes", matrix_bytes);
 
   nb::class_<Packer>(module, "Packer")

@@ -96,6 +96,23 @@ void Model::run(const EmbedOp& op, Slice& slice) {
   });
 }
 
+static Extent panels(const Matrix& m, int begin, int end) {
+  return {m.data + begin * m.panel_bytes, (end - begin) * m.panel_bytes};
+}
+
+static Route route_of(const Pool& pool, const ProductOp& op, int panel, int thread) {
+  auto share = [&](const Matrix& m) {
+    int count = count_of(m.outputs, kPanelOutputs);
+    return std::pair(pool.share_begin(count, thread), pool.share_begin(count, thread + 1));
+  };
+  auto [begin, end] = share(op.matrix);
+  // Another thread's panels are taken from the last one backwards.
+  if (panel < begin || panel >= end)
+    return {panels(op.matrix, panel, panel + 1), panels(op.matrix, std::max(panel - 1, 0), panel)};
+  auto [next_begin, next_end] = share(op.next);
+  return {panels(op.matrix, begin, end), panels(op.next, next_begin, next_end)};
+}
+
 void Model::run(const ProductOp& op, Slice& slice) {
   const Matrix& m = op.matrix;
   const bool is_head = op.target == kLogits;
@@ -112,7 +129,8 @@ void Model::run(const ProductOp& op, Slice& slice) {
                            is_head ? size_t(m.outputs) : buffers_[op.target].stride,
                            values_.data(),
                            scales_.data<float>(),
-                           sums_.data<int32_t>()};
+                           sums_.data<int32_t>(),
+                           exact_.data<float>()};
   pool_->run(slice.num_rows, [&](int row, int thread) { kernels_.prepare(product, row, scratch_[thread].data<float>()); });
 
   // A band's inputs stay in the second-level cache while the weights stream past them.
@@ -120,9 +138,12 @@ void Model::run(const ProductOp& op, Slice& slice) {
   const int row_bytes = m.padded_inputs * (m.format == Format::bf16 ? 4 : 1);
   const int num_bands = count_of(slice.num_rows, std::max(kMinBandRows, kBandBytes / row_bytes));
   const int num_panels = count_of(m.outputs, kPanelOutputs);
-  pool_->run(num_bands * num_panels, [&](int item, int) {
+  pool_->run(num_bands * num_panels, [&](int item, int thread) {
     int band = item / num_panels, first = slice.num_rows * band / num_bands;
-    kernels_.multiply(product, item % num_panels, first, slice.num_rows * (band + 1) / num_bands - first);
+    int panel = item % num_panels;
+    Extent whole = panels(m, 0, num_panels);
+    Route route = num_bands > 1 ? Route{whole, whole} : route_of(*pool_, op, panel, thread);
+    kernels_.multiply(product, route, panel, first, slice.num_rows * (band + 1) / num_bands - first);
   });
 }
 

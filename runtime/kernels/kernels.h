@@ -34,6 +34,8 @@ constexpr uint8_t kInt4Levels[16] = {1, 32, 54, 71, 83, 95, 105, 115, 125, 135, 
 constexpr uint8_t kInt4Offsets[16] = {0, 6, 10, 16};
 constexpr float kInt4Deviation = 41.4f;
 
+constexpr int kMaxExact = 16;
+
 struct Matrix {
   const uint8_t* data;
   Format format;
@@ -41,6 +43,8 @@ struct Matrix {
   int group;     // Inputs that share a scale.
   int rotation;  // Size of the Hadamard blocks applied to weights and inputs alike; 0 for none.
   size_t panel_bytes;
+  // Inputs too large to round. They count as zero in the integer sums, and a panel ends with their bf16 lines.
+  int num_exact, exact[kMaxExact];
 };
 
 // What a product does with its results. For `swiglu` a panel is 16 gates and then their 16 values.
@@ -60,6 +64,17 @@ struct Product {
   uint8_t* values;  // [chunk][row][the chunk's inputs]
   float* scales;    // [row]
   int32_t* sums;    // [group][row]
+  float* exact;     // [row][kMaxExact]
+};
+
+struct Extent {
+  const uint8_t* data;
+  size_t size;
+};
+
+// The panels that a thread is working through in order, and those that it expects to take after them.
+struct Route {
+  Extent now, next;
 };
 
 constexpr int kBlockSize = 16;
@@ -110,7 +125,7 @@ struct Kernels {
   // Multiplies each block of `values` by the unnormalized Hadamard matrix.
   void (*rotate)(float* values, int count, int block);
   void (*prepare)(const Product&, int row, float* scratch);
-  void (*multiply)(const Product&, int panel, int first_row, int num_rows);
+  void (*multiply)(const Product&, const Route&, int panel, int first_row, int num_rows);
   void (*store_kv)(const Attention&, int row, int kv_head);
   void (*attend)(const Attention&, Queries, const AttentionScratch&);
   void (*top_candidates)(const float* logits, int count, int k, int32_t* ids, float* probabilities);

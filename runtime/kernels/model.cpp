@@ -20,6 +20,7 @@ Model::Model(const Kernels& kernels, int num_threads, ModelShape shape)
       shape_(checked(std::move(shape))),
       cache_(shape_.num_layers, shape_.num_kv_heads, shape_.head_size, shape_.is_8bit),
       scales_(kMaxRows * sizeof(float)),
+      exact_(kMaxRows * kMaxExact * sizeof(float)),
       scratch_(num_threads) {}
 
 int Model::add_buffer(int width) {
@@ -63,6 +64,11 @@ void Model::add(ProductOp op) {
   op.input_scale.resize(m.padded_inputs);
   if (!op.bias.empty()) op.bias.resize(round_up(m.outputs, kPanelOutputs));
   values_.reserve(kMaxRows * round_up(m.padded_inputs, 4 * kChunkLines) * sizeof(float));
+  for (auto earlier = ops_.rbegin(); earlier != ops_.rend(); ++earlier)
+    if (auto* product = std::get_if<ProductOp>(&*earlier)) {
+      product->next = m;
+      break;
+    }
   sums_.reserve(kMaxRows * (m.padded_inputs / m.group) * sizeof(int32_t));
   for (Region& scratch : scratch_) scratch.reserve(m.padded_inputs * sizeof(float));
   ops_.push_back(std::move(op));

@@ -33,6 +33,7 @@ struct ProductOp {
   std::vector<float> input_scale, bias;
   float norm_epsilon;
   Output output;
+  Matrix next = {};  // The next product's, which the threads start to fetch as they finish this one.
 };
 
 // Stores the rows' keys and values in a layer of the cache, then attends.
@@ -111,7 +112,7 @@ class Model {
   std::vector<float> rotary_;
   std::vector<Queries> queries_;
   size_t num_slots_ = 0;
-  Region values_, scales_, sums_;
+  Region values_, scales_, sums_, exact_;
   std::vector<Region> scratch_;  // One for each thread.
 };
 

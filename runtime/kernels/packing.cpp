@@ -39,6 +39,14 @@ size_t data_bytes(Format format, size_t inputs) {
   }
 }
 
+void unpack_bf16(const uint8_t* from, int count, float* weights) {
+  for (int i = 0; i < count; i += 2, from += kLineBytes) {
+    uint32_t pair;
+    std::memcpy(&pair, from, 4);
+    weights[i] = float_of(pair << 16), weights[i + 1] = float_of(pair & 0xffff0000);
+  }
+}
+
 // Each packer fills one column, whose lines are kLineBytes apart. The integer ones return the step.
 
 void pack_bf16(const float* weights, int count, uint8_t* to) {
@@ -134,7 +142,8 @@ float pack_int4(const float* weights, int count, uint8_t* to) {
 
 }  // namespace
 
-Matrix describe_matrix(Format format, int outputs, int inputs, int group, int rotation) {
+Matrix describe_matrix(Format format, int outputs, int inputs, int group, int rotation,
+                       const std::vector<int>& exact) {
   // Beyond this many inputs an integer sum could overflow.
   require(outputs >= 1 && outputs <= 1 << 24 && inputs >= 1 && inputs <= 1 << 17, "a matrix's shape is out of range");
   bool can_group = format == Format::int8 || format == Format::uniform_int4;
@@ -142,16 +151,25 @@ Matrix describe_matrix(Format format, int outputs, int inputs, int group, int ro
   int padded = round_up(inputs, std::max(group, 64));
   bool can_rotate = format != Format::bf16 && rotation >= 16 && !(rotation & (rotation - 1));
   require(rotation == 0 || (can_rotate && padded % rotation == 0), "unsupported rotation");
+  require(exact.empty() || ((exact.size() == 8 || exact.size() == 16) && format != Format::bf16 && group == 0), "unsupported exact inputs");
   if (group == 0) group = padded;
   size_t scale_bytes = format == Format::bf16 ? 0 : padded / group * kLineBytes;
-  return {nullptr, format, outputs, inputs, padded, group, rotation, data_bytes(format, padded) + scale_bytes};
+  size_t panel_bytes = data_bytes(format, padded) + scale_bytes + data_bytes(Format::bf16, exact.size());
+  Matrix matrix = {nullptr, format, outputs, inputs, padded, group, rotation, panel_bytes, 0, {}};
+  for (int input : exact) {
+    require(input >= 0 && input < inputs, "an exact input is out of range");
+    matrix.exact[matrix.num_exact++] = input;
+  }
+  return matrix;
 }
 
 size_t matrix_bytes(const Matrix& matrix) { return count_of(matrix.outputs, kPanelOutputs) * matrix.panel_bytes; }
 
 bool pack_output(const Kernels& kernels, const Matrix& m, float* weights, uint8_t* panel, int column) {
-  if (m.rotation) kernels.rotate(weights, m.padded_inputs, m.rotation);
   if (!(peak_of(weights, m.padded_inputs) < 1e30f)) return false;
+  float exact[kMaxExact];
+  for (int i = 0; i < m.num_exact; i++) exact[i] = std::exchange(weights[m.exact[i]], 0.0f);
+  if (m.rotation) kernels.rotate(weights, m.padded_inputs, m.rotation);
   uint8_t* to = panel + 4 * column;
   if (m.format == Format::bf16) return pack_bf16(weights, m.padded_inputs, to), true;
   auto pack = m.format == Format::int8 ? pack_int8 : m.format == Format::int4 ? pack_int4 : pack_uniform_int4;
@@ -161,24 +179,20 @@ bool pack_output(const Kernels& kernels, const Matrix& m, float* weights, uint8_
     to += data_bytes(m.format, m.group);
     std::memcpy(to, &scale, 4);
   }
+  pack_bf16(exact, m.num_exact, to);
   return true;
 }
 
 void unpack_output(const Kernels& kernels, const Matrix& m, int output, float* weights) {
   const uint8_t* from = m.data + output / kPanelOutputs * m.panel_bytes + output % kPanelOutputs * 4;
-  if (m.format == Format::bf16) {
-    for (int i = 0; i < m.padded_inputs; i += 2, from += kLineBytes) {
-      uint32_t pair;
-      std::memcpy(&pair, from, 4);
-      weights[i] = float_of(pair << 16), weights[i + 1] = float_of(pair & 0xffff0000);
-    }
-    return;
-  }
-  float scale;
-  std::memcpy(&scale, from + m.panel_bytes - kLineBytes, 4);
+  if (m.format == Format::bf16) return unpack_bf16(from, m.padded_inputs, weights);
+  float scale, exact[kMaxExact];
+  std::memcpy(&scale, from + data_bytes(m.format, m.padded_inputs), 4);
   for (int i = 0; i < m.padded_inputs; i += 4, from += kLineBytes)
     for (int j = 0; j < 4; j++) weights[i + j] = (from[j] - 128) * scale;
   if (m.rotation) kernels.rotate(weights, m.padded_inputs, m.rotation);
+  unpack_bf16(from + kLineBytes, m.num_exact, exact);
+  for (int i = 0; i < m.num_exact; i++) weights[m.exact[i]] = exact[i];
 }
 
 }  // namespace foredraft

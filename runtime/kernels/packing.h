@@ -1,12 +1,15 @@
 // Writing and reading the weight layout of kernels.h, which is the same on every CPU.
 #pragma once
 
+#include <vector>
+
 #include "kernels.h"
 
 namespace foredraft {
 
 // A matrix without data. `group` 0 gives each output one scale.
-Matrix describe_matrix(Format format, int outputs, int inputs, int group, int rotation);
+Matrix describe_matrix(Format format, int outputs, int inputs, int group, int rotation,
+                       const std::vector<int>& exact);
 
 size_t matrix_bytes(const Matrix& matrix);
 

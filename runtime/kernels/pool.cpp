@@ -137,7 +137,7 @@ void Pool::share_out(int num_items, Call call, const void* body) {
   State& state = *state_;
   state.call = call, state.body = body;
   state.num_unfinished.store(num_items, std::memory_order_relaxed);
-  for (int64_t i = 0; i < size_; i++) state.shares[i].assign(num_items * i / size_, num_items * (i + 1) / size_);
+  for (int i = 0; i < size_; i++) state.shares[i].assign(share_begin(num_items, i), share_begin(num_items, i + 1));
   state.generation++;
   state.started.notify();
   state.work(0);

@@ -18,6 +18,9 @@ class Pool {
 
   int size() const { return size_; }
 
+  // Where a thread's own share of `num_items` begins.
+  int share_begin(int num_items, int thread) const { return int(int64_t(num_items) * thread / size_); }
+
   // Held around calls to `run`, so that models take turns instead of competing for the cores.
   std::unique_lock<std::mutex> acquire() { return std::unique_lock<std::mutex>(turn_); }
 

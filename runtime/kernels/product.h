@@ -1,6 +1,7 @@
 // The matrix product. An integer output is one exact sum; a float output is one running sum in input order.
 #pragma once
 
+#include "fetch.h"
 #include "rows.h"
 
 namespace foredraft {
@@ -50,6 +51,7 @@ void prepare(const Product& p, int row, float* scratch) {
     }
     return;
   }
+  for (int i = 0; i < m.num_exact; i++) p.exact[row * kMaxExact + i] = scratch[m.exact[i]], scratch[m.exact[i]] = 0;
   if (m.rotation) rotate(scratch, count, m.rotation);
   float step = int8_step(scratch, count), inverse = 1 / step;
   p.scales[row] = step;
@@ -66,22 +68,18 @@ void prepare(const Product& p, int row, float* scratch) {
   }
 }
 
-// Memory must never idle, so each pass over a chunk fetches its share of the weights this far ahead.
-constexpr int kFetchDistance = 16384;
-
-// `stride` is the bytes to fetch for every two lines multiplied: at most 256.
+// The fetcher takes a step for every two lines.
 template <class Dot, int kRows>
 __attribute__((noinline)) void multiply_tile(const uint8_t* weights, const uint8_t* inputs, int num_lines,
-                                             uint32_t* results, bool is_first, const uint8_t* ahead, size_t stride) {
+                                             uint32_t* results, bool is_first, Fetcher fetcher) {
   using Sum = typename Dot::Sum;
   Sum sums[kRows][kTileVectors];
   UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kTileVectors; v++)
     sums[r][v] = is_first ? Sum{} : load<Sum>(results + r * kPanelOutputs + v * kLanes);
   const uint8_t* next_inputs = inputs + kRows * kChunkBytes<Dot>;
-  for (const uint8_t* end = weights + num_lines * kLineBytes; weights < end; ahead += stride) {
+  for (const uint8_t* end = weights + num_lines * kLineBytes; weights < end;) {
+    fetcher.step();
     UNROLL for (int half = 0; half < 2; half++) {
-      if (half == 0 || stride > 64) prefetch_far(ahead + 64 * half);
-      if (stride > 128) prefetch_far(ahead + 128 + 64 * half);
       if constexpr (kRows > 4) {
         prefetch_near(next_inputs);
         next_inputs += kRows * Dot::kInputBytes;
@@ -101,27 +99,27 @@ __attribute__((noinline)) void multiply_tile(const uint8_t* weights, const uint8
 
 constexpr int kTileOutputs = kTileVectors * kLanes;
 
-// Multiplies a chunk by every row, and meanwhile fetches `num_ahead` bytes from `ahead`.
+// Multiplies a chunk by every row, and meanwhile fetches the list from `num_fetched` on.
 template <class Dot>
 INLINE void multiply_chunk(const uint8_t* weights, const uint8_t* inputs, int num_lines, const Tiles& tiles,
-                           uint32_t* results, bool is_first, const uint8_t* ahead, int num_ahead) {
+                           uint32_t* results, bool is_first, const FetchList& list, int num_fetched) {
   int num_passes = tiles.count * (kPanelOutputs / kTileOutputs);
-  int stride = divide_up(2 * num_ahead, num_passes * num_lines);
+  Fetcher fetcher = spread(list, num_fetched, num_passes * num_lines / 2, tiles.count <= XT);
   for (int t = 0; t < tiles.count; t++)
-    for (int column = 0; column < kPanelOutputs; column += kTileOutputs, ahead += stride * num_lines / 2)
+    for (int column = 0; column < kPanelOutputs; column += kTileOutputs, fetcher.done += fetcher.rate * (num_lines / 2))
       with_constant<Dot::kTileRows>(tiles.rows(t), [&](auto rows) {
         multiply_tile<Dot, rows.value>(weights + 4 * column, inputs + tiles.first(t) * kChunkBytes<Dot>, num_lines,
-                                       results + tiles.first(t) * kPanelOutputs + column, is_first, ahead, stride);
+                                       results + tiles.first(t) * kPanelOutputs + column, is_first, fetcher);
       });
 }
 
-// Expands nibbles to `num_lines` lines of int8, and meanwhile fetches 32 bytes from `ahead` for each.
-INLINE void decode_int4(const uint8_t* from, uint8_t* to, int num_lines, const uint8_t* ahead) {
-  for (int line = 0; line < num_lines; line += 16, from += 9 * kLineBytes, to += 16 * kLineBytes, ahead += 512)
+// Expands nibbles to `num_lines` lines of int8. The fetcher takes a step for every four.
+INLINE void decode_int4(const uint8_t* from, uint8_t* to, int num_lines, Fetcher fetcher) {
+  for (int line = 0; line < num_lines; line += 16, from += 9 * kLineBytes, to += 16 * kLineBytes)
     for (int at = 0; at < kLineBytes; at += VECTOR_BYTES) {
       Words choices = load<Words>(from + at);
       UNROLL for (int pair = 0; pair < 4; pair++) {
-        if (at % 64 == 0) prefetch_far(ahead + 4 * at + 64 * pair);
+        if (at % 64 == 0 && pair % 2 == 0) fetcher.step();
         Bytes offsets = look_up(kInt4Offsets, Bytes(choices >> 2 * pair & 0x03030303));
         UNROLL for (int i = 2 * pair; i < 2 * pair + 2; i++) {
           Words nibbles = load<Words>(from + (1 + i) * kLineBytes + at);
@@ -142,17 +140,35 @@ INLINE void decode_uniform_int4(const uint8_t* from, uint8_t* to, int num_lines)
     }
 }
 
-INLINE void multiply_bf16(const Product& p, const uint8_t* weights, int first_row, int num_rows, uint32_t* results) {
+INLINE void multiply_bf16(const Product& p, const Route& route, const uint8_t* weights, int first_row, int num_rows, uint32_t* results) {
   const Tiles tiles(num_rows, Bf16Dot::kTileRows);
   for (int line = 0, end = p.matrix.padded_inputs / 2; line < end; line += kChunkLines) {
     int num_lines = lesser(kChunkLines, end - line);
     const uint8_t* chunk = weights + line * kLineBytes;
+    FetchList list;
+    list.fill(route, chunk, num_lines * kLineBytes);
     multiply_chunk<Bf16Dot>(chunk, inputs_at<Bf16Dot>(p, first_row, line), num_lines, tiles, results, line == 0,
-                            chunk + kFetchDistance, num_lines * kLineBytes);
+                            list, 0);
   }
 }
 
-INLINE void multiply_integers(const Product& p, const uint8_t* weights, int first_row, int num_rows,
+template <int kCount>
+INLINE void add_exact(const uint8_t* lines, const float* inputs, int num_rows, uint32_t* results) {
+  for (int column = 0; column < kPanelOutputs; column += kLanes) {
+    Floats weights[kCount];
+    UNROLL for (int i = 0; i < kCount; i += 2) {
+      Words bits = load<Words>(lines + i / 2 * kLineBytes + 4 * column);
+      weights[i] = Floats(bits << 16), weights[i + 1] = Floats(bits & 0xffff0000);
+    }
+    for (int r = 0; r < num_rows; r++) {
+      Floats sum = load(results + r * kPanelOutputs + column);
+      UNROLL for (int i = 0; i < kCount; i++) sum = fma(weights[i], splat(inputs[r * kMaxExact + i]), sum);
+      store(results + r * kPanelOutputs + column, sum);
+    }
+  }
+}
+
+INLINE void multiply_integers(const Product& p, const Route& route, const uint8_t* weights, int first_row, int num_rows,
                               uint32_t* results) {
   const Matrix& m = p.matrix;
   const Tiles tiles(num_rows, Int8Dot::kTileRows);
@@ -161,20 +177,21 @@ INLINE void multiply_integers(const Product& p, const uint8_t* weights, int firs
   uint32_t* sums = m.group == m.padded_inputs ? results : group_sums;
   for (int group = 0, first = 0; first < m.padded_inputs / 4; group++, first += m.group / 4) {
     for (int line = first, end = first + m.group / 4; line < end; line += kChunkLines) {
-      int num_lines = lesser(kChunkLines, end - line), num_bytes = num_lines * kLineBytes, num_fetched = 0;
-      const uint8_t* ahead = weights + kFetchDistance;
+      int num_lines = lesser(kChunkLines, end - line), num_fetched = 0;
+      int num_bytes = num_lines * (m.format == Format::int8 ? 16 : m.format == Format::int4 ? 9 : 8) * kLineBytes / 16;
+      FetchList list;
+      list.fill(route, weights, line + num_lines == end ? num_bytes + (1 + m.num_exact / 2) * kLineBytes : num_bytes);
       if (m.format == Format::int4) {
-        decode_int4(weights, decoded, num_lines, ahead);
-        num_bytes = num_bytes / 16 * 9, num_fetched = 32 * num_lines;
+        // Decoding takes about as long as multiplying by four rows.
+        num_fetched = lesser(list.count / 2, 4 * list.count / (num_rows + 4));
+        decode_int4(weights, decoded, num_lines, {list.lines, 0, uint32_t(num_fetched << 16) / (num_lines / 4), tiles.count <= XT});
       } else if (m.format == Format::uniform_int4) {
         decode_uniform_int4(weights, decoded, num_lines);
-        num_bytes /= 2;
       }
       multiply_chunk<Int8Dot>(m.format == Format::int8 ? weights : decoded, inputs_at<Int8Dot>(p, first_row, line),
-                              num_lines, tiles, sums, line == first, ahead + num_fetched, num_bytes - num_fetched);
+                              num_lines, tiles, sums, line == first, list, num_fetched);
       weights += num_bytes;
     }
-    prefetch_far(weights + kFetchDistance), prefetch_far(weights + kFetchDistance + 64);
     for (int r = 0; r < num_rows; r++) {
       uint32_t excess = p.sums[group * p.num_rows + first_row + r];
       float step = p.scales[first_row + r];
@@ -186,11 +203,13 @@ INLINE void multiply_integers(const Product& p, const uint8_t* weights, int firs
     }
     weights += kLineBytes;
   }
+  if (m.num_exact == 8) add_exact<8>(weights, p.exact + first_row * kMaxExact, num_rows, results);
+  if (m.num_exact == 16) add_exact<16>(weights, p.exact + first_row * kMaxExact, num_rows, results);
 }
 
 INLINE Floats silu(Floats x) { return x / (1.0f + exp2(clamp(x * -kLog2E, 100))); }
 
-void multiply(const Product& p, int panel, int first_row, int num_rows) {
+void multiply(const Product& p, const Route& route, int panel, int first_row, int num_rows) {
   const Matrix& m = p.matrix;
   const bool is_gated = p.output == Output::swiglu;
   const int width = is_gated ? kPanelOutputs / 2 : kPanelOutputs;
@@ -200,8 +219,8 @@ void multiply(const Product& p, int panel, int first_row, int num_rows) {
   // Integer sums, and then the bits of floats.
   alignas(64) uint32_t results[kMaxRows * kPanelOutputs];
   const uint8_t* weights = m.data + panel * m.panel_bytes;
-  if (m.format == Format::bf16) multiply_bf16(p, weights, first_row, num_rows, results);
-  else multiply_integers(p, weights, first_row, num_rows, results);
+  if (m.format == Format::bf16) multiply_bf16(p, route, weights, first_row, num_rows, results);
+  else multiply_integers(p, route, weights, first_row, num_rows, results);
 
   for (int r = 0; r < num_rows; r++, target += p.target_stride) {
     auto result = [&](int column) {

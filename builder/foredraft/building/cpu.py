@@ -11,7 +11,7 @@ from foredraft_runtime.backends.cpu.native import require_kernels
 from foredraft_runtime.errors import ForedraftError
 
 # Part of the build cache's key: raise it whenever the same checkpoint would pack to other bytes.
-PACKING_VERSION = 1
+PACKING_VERSION = 2
 
 
 def build_model(
@@ -34,6 +34,7 @@ def build_model(
         _check_choice("format for the output head", head_format, "int8", "int4")
         _check_choice("group size for the output head", head_group_size, 32, 64, 128)
     require_kernels()
+    from foredraft.building.cpu_calibration import Calibration
     from foredraft.building.cpu_fusion import layer_matrices, vocabulary_matrices
     from foredraft.building.cpu_tensors import Tensors, read_json
     from foredraft.building.cpu_writer import Writer
@@ -53,6 +54,7 @@ def build_model(
     for fused, _, _ in jobs:
         fused.check(tensors)
 
+    calibration = None if weight_format == "bf16" else Calibration(arch, tensors, embedding)
     folder.mkdir(parents=True, exist_ok=True)
     done, total = 0, sum(fused.outputs * fused.inputs for fused, _, _ in jobs)
     with (folder / DATA_NAME).open("wb") as file:
@@ -62,7 +64,8 @@ def build_model(
                 values = tensors.vector(f"model.layers.{layer}.self_attn.{norm}.weight", arch.head_size)
                 writer.add_vector(f"{layer}.{norm}", values)
         for fused, format, group in jobs:
-            writer.add_matrix(fused, format, group)
+            outliers = calibration.observe(fused) if calibration and format != "bf16" and not group else None
+            writer.add_matrix(fused, format, group, outliers)
             done += fused.outputs * fused.inputs
             if progress:
                 progress(done, total)

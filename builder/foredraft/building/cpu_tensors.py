@@ -68,6 +68,14 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._found
 
+    @property
+    def files(self) -> dict[str, Path]:
+        """The file that holds each tensor."""
+        return {name: path for name, (path, _, _) in self._found.items()}
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._found[name][2]
+
     def check(self, name: str, *shape: int) -> None:
         hint = "check that `config.json` and the weights belong to the same model"
         if name not in self._found:

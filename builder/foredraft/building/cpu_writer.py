@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft.building.cpu_calibration import Outliers
 from foredraft.building.cpu_fusion import Fused
 from foredraft.building.cpu_tensors import Tensors, not_finite
 from foredraft_runtime.backends.cpu import _kernels, instruction_set
@@ -31,7 +32,7 @@ class Writer:
         self.vectors[name] = self._file.tell(), len(values)
         self._file.write(values.tobytes() + bytes(-values.nbytes % _ALIGNMENT))
 
-    def add_matrix(self, fused: Fused, format: str, group: int = 0) -> None:
+    def add_matrix(self, fused: Fused, format: str, group: int, outliers: Outliers | None) -> None:
         inputs = fused.inputs
         is_rotated = format != "bf16"
         padded = inputs + -inputs % max(group, 64)
@@ -40,13 +41,16 @@ class Writer:
 
         # Inputs are multiplied by the balance and weights divided by it, which leaves their product alone.
         balance = _signs(inputs) if is_rotated else np.ones(inputs, np.float32)
+        if outliers:
+            balance *= outliers.balance
         self.add_vector(f"{fused.name}.balance", balance)
         if norm is not None:
             self.add_vector(f"{fused.name}.norm", norm)
         if fused.has_bias:
             self.add_vector(f"{fused.name}.bias", fused.bias(self._tensors))
 
-        entry = MatrixEntry(self._file.tell(), format, fused.outputs, inputs, group, rotation)
+        exact = outliers.exact if outliers else ()
+        entry = MatrixEntry(self._file.tell(), format, fused.outputs, inputs, group, rotation, exact)
         self.matrices[fused.name] = asdict(entry)
         for rows in fused.pieces(self._tensors):
             layout = replace(entry, outputs=len(rows)).layout()

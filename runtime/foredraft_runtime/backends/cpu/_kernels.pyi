@@ -30,7 +30,9 @@ def read(data: _Bytes, num_threads: int, /) -> None:
     """Read the memory and do nothing with it: the floor that benchmarks compare with."""
 
 class Matrix:
-    def __init__(self, format: Format, outputs: int, inputs: int, group: int, rotation: int, /) -> None: ...
+    def __init__(
+        self, format: Format, outputs: int, inputs: int, group: int, rotation: int, exact: Sequence[int] = ()
+    ) -> None: ...
     @property
     def num_bytes(self) -> int: ...
 

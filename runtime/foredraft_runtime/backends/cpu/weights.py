@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,10 +36,12 @@ class MatrixEntry:
     group: int = 0
     # Size of the Hadamard blocks; 0 for none.
     rotation: int = 0
+    # Inputs that stay in floating point.
+    exact: Sequence[int] = ()
 
     def layout(self) -> _kernels.Matrix:
         return _kernels.Matrix(
-            _kernels.Format[self.format], self.outputs, self.inputs, self.group, self.rotation
+            _kernels.Format[self.format], self.outputs, self.inputs, self.group, self.rotation, self.exact
         )
 
 

@@ -1,0 +1,83 @@
+// Fetching weights ahead of their use.
+//
+// A core reads memory about a third faster from several places at once than from one, because the hardware
+// then runs a prefetcher for each. So the weights are cut into blocks, and while one block is multiplied in
+// order, the next is fetched as kStreams interleaved parts.
+#pragma once
+
+#include "simd.h"
+
+namespace foredraft {
+namespace {
+
+#ifndef XS
+#define XS 8
+#endif
+#ifndef XB
+#define XB 4096
+#endif
+#ifndef XT
+#define XT 2
+#endif
+constexpr size_t kStreams = XS, kStreamBytes = XB, kBlockBytes = kStreams * kStreamBytes;
+constexpr size_t kRoundBytes = kStreams * 64;
+
+// The cache lines to fetch while one chunk is multiplied.
+struct FetchList {
+  const uint8_t* lines[(kChunkLines + 1 + kMaxExact / 2) * kLineBytes / 64 + 2 * kStreams + 5];
+  int count;
+
+  // For the chunk of `size` bytes at `weights`, which lies in `route.now`.
+  INLINE void fill(const Route& route, const uint8_t* weights, size_t size) {
+    const size_t distance = route.now.size < kBlockBytes ? route.now.size : kBlockBytes;
+    const size_t begin = weights - route.now.data + distance, end = begin + size;
+    count = 0;
+    append(route.now, begin, end);
+    if (end > route.now.size)
+      append(route.next, begin > route.now.size ? begin - route.now.size : 0, end - route.now.size);
+    // Loops may run a little past the count.
+    for (int i = count; i < count + 5; i++) lines[i] = weights;
+  }
+
+  INLINE void append(const Extent& extent, size_t begin, size_t end) {
+    if (end > extent.size) end = extent.size;
+    for (size_t at = (begin + kRoundBytes - 1) / kRoundBytes * kRoundBytes; at < end;) {
+      const size_t block = at / kBlockBytes * kBlockBytes, left = extent.size - block;
+      const size_t stride = left < kBlockBytes ? (left + kRoundBytes - 1) / kRoundBytes * 64 : kStreamBytes;
+      const uint8_t* line = extent.data + block + (at - block) / kStreams;
+      for (; at < end && at < block + kBlockBytes; at += kRoundBytes, line += 64, count += kStreams)
+        UNROLL for (size_t stream = 0; stream < kStreams; stream++) lines[count + stream] = line + stream * stride;
+    }
+  }
+};
+
+// Spreads the rest of a list evenly over the steps of a loop, so that memory never idles.
+struct Fetcher {
+  const uint8_t* const* lines;
+  // In 65536ths of a line. The rate is for one step, and a step fetches at most 5 lines.
+  uint32_t done, rate;
+  bool is_near;
+
+  INLINE void step() {
+    const uint8_t* const* due = lines + (done >> 16);
+    done += rate;
+    if (!is_near) {
+      prefetch_far(due[0]);
+      if (rate > 1 << 16) prefetch_far(due[1]);
+      return;
+    }
+    prefetch_near(due[0]);
+    if (rate <= 1 << 16) return;
+    prefetch_near(due[1]);
+    if (rate <= 2 << 16) return;
+    prefetch_near(due[2]), prefetch_near(due[3]);
+    if (rate > 4 << 16) prefetch_near(due[4]);
+  }
+};
+
+INLINE Fetcher spread(const FetchList& list, int first, int num_steps, bool is_near) {
+  return {list.lines + first, 0, first < list.count ? uint32_t((list.count - first) << 16) / num_steps : 0, is_near};
+}
+
+}  // namespace
+}  // namespace foredraft
