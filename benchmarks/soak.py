@@ -23,8 +23,8 @@ from typing import Any
 import httpx
 import psutil
 
+from tests.support.engines import write_config
 from tests.support.serving import metrics, server_process
-from tests.support.tiny import write_checkpoint
 
 WORDS = "def return the of cache draft token é 猫 🙂 ( ) : , 1 22 333 if else".split()  # noqa: SIM905
 OPTIONS: list[dict[str, Any]] = [
@@ -126,24 +126,6 @@ class Client:
         return answer if isinstance(answer, str) else "equal" if answer == solo[index] else "different"
 
 
-def tiny_config(folder: Path) -> Path:
-    """A random target, and a noisy copy of it as the draft."""
-    write_checkpoint(folder / "target")
-    write_checkpoint(folder / "draft", noise=0.1)
-    speculator = {"speculative_decoding_mode": "DRAFT_TOKENS_EXTERNAL", "num_draft_tokens": 4}
-    build = {
-        "checkpoint_repository": {"source": "LOCAL", "repo": "target"},
-        "max_seq_len": 512,
-        "speculator": {**speculator, "checkpoint_repository": {"source": "LOCAL", "repo": "draft"}},
-    }
-    config = {
-        "trt_llm": {"build": build},
-        "model_metadata": {"foredraft": {"backend": "cpu", "adaptive": False}},
-    }
-    (folder / "config.yaml").write_text(json.dumps(config))
-    return folder / "config.yaml"
-
-
 def soak(source: Path, args: argparse.Namespace) -> dict[str, Any]:
     rng = random.Random(args.seed)
     prefixes = ["", *(" ".join(rng.choices(WORDS, k=20)) for _ in range(4))]
@@ -211,7 +193,10 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        report = soak(args.source.resolve() if args.source else tiny_config(Path(folder)), args)
+        source = args.source or write_config(
+            folder, "draft", build={"max_batch_size": 32}, settings={"adaptive": False}
+        )
+        report = soak(source.resolve(), args)
     print(json.dumps(report, indent=2))
     sys.exit(0 if all(report["checks"].values()) else 1)
 

@@ -13,13 +13,13 @@ import openai
 import pytest
 from click.testing import CliRunner
 
-from benchmarks.soak import tiny_config
 from foredraft.building import build
 from foredraft.cli.main import main
 from foredraft_runtime.api import Engine
 from foredraft_runtime.errors import EngineLoadError
 from foredraft_runtime.manifest import MANIFEST_NAME
 from foredraft_runtime.speculation.draft import Draft
+from tests.support.engines import write_config
 from tests.support.parrot import say
 from tests.support.serving import server_process
 
@@ -31,7 +31,7 @@ FLAGS = ["--temperature", "0", "--max-tokens", "24"]
 
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
-    return tiny_config(tmp_path_factory.mktemp("pair"))
+    return write_config(tmp_path_factory.mktemp("pair"), "draft", settings={"adaptive": False})
 
 
 @pytest.fixture(scope="module")
