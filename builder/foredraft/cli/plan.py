@@ -5,8 +5,13 @@ from __future__ import annotations
 import json
 import logging
 import sys
+from typing import TYPE_CHECKING
 
 import click
+
+if TYPE_CHECKING:
+    from foredraft.config import Config, Diagnostic
+    from foredraft.plan import Plan
 
 
 @click.command("plan")
@@ -27,7 +32,6 @@ import click
 @click.option("--offline", is_flag=True, help="Use only cached and shipped facts about models.")
 def command(path: str, backend: str | None, style: str, offline: bool) -> None:
     """Show what a config builds, whether it fits, and what speculation may gain."""
-    from foredraft.checks import diagnose
     from foredraft.checks import report as diagnostics_report
     from foredraft.config import load_config
     from foredraft.plan import make_plan, report
@@ -36,8 +40,8 @@ def command(path: str, backend: str | None, style: str, offline: bool) -> None:
 
     config = load_config(path)
     plan = make_plan(config, backend, offline)
-    diagnostics = diagnose(config, plan.backend if backend else None, offline)
-    has_failed = bool(plan.errors) or any(found.severity == "error" for found in diagnostics)
+    diagnostics = _diagnostics(config, plan, is_backend_asked=backend is not None)
+    has_failed = any(found.severity == "error" for found in diagnostics)
     # A plan that does not fit is still shown, since its figures say why. A script for it would only fail.
     if style == "json":
         click.echo(json.dumps(report.as_json(plan), indent=2, default=str))
@@ -53,3 +57,20 @@ def command(path: str, backend: str | None, style: str, offline: bool) -> None:
     if diagnostics:
         click.echo("\n" + diagnostics_report.as_text(diagnostics), err=True, nl=False)
     sys.exit(1 if has_failed else 0)
+
+
+def _diagnostics(config: Config, plan: Plan, is_backend_asked: bool) -> list[Diagnostic]:
+    """What `check` finds in the file, and this plan's own findings, which may be for another device."""
+    from foredraft.checks import diagnose
+    from foredraft.config.diagnostics import in_order
+    from foredraft.plan.findings import CODES
+
+    checked = diagnose(config, plan.backend if is_backend_asked else None, offline=True)
+    found = [item for item in checked if item.code not in CODES]
+    faulty_paths = {item.path for item in found if item.severity == "error"}
+    for item in plan.findings:
+        if item.code != "cannot-build" or config.key(item.path) not in faulty_paths:
+            found.append(
+                config.diagnostic(item.severity, item.code, item.path, item.message, item.hint or "")
+            )
+    return in_order(found)

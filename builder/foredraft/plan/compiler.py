@@ -121,6 +121,8 @@ def _plan_trtllm(config: Config, facts: Facts, device: Device, version: str) -> 
         has_adapters=bool(lowered.adapters),
         has_draft_layer=settings.speculation.mode == "draft_model" and draft is None,
         keeps_all_logits=build.gather_all_token_logits and lowered.flow == "engine",
+        # A lookahead engine returns logits without a cache for them.
+        keeps_generation_logits=lowered.keeps_generation_logits and settings.speculation.mode != "lookahead",
         frees_windows=bool(kv_options.get("max_attention_window")),
         decisions=tuple(decisions),
         notices=tuple(Notice.parse(text) for text in lowered.notices),
@@ -142,6 +144,9 @@ def _traits(facts: ModelFacts | None) -> ModelTraits:
         prequantized=shape.quantization,
         dtype=shape.dtype,
         num_heads=shape.num_heads,
+        attention_windows=tuple(
+            shape.sliding_window if i in shape.sliding_layers else None for i in range(shape.num_layers)
+        ),
     )
 
 

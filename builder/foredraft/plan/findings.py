@@ -26,6 +26,7 @@ CODES = {
     "kv-too-small": "The KV cache cannot hold one sequence of `max_seq_len`",
     "layers-vs-pipeline": "There are more pipeline stages than layers",
     "model-too-big": "The weights and buffers do not fit in memory",
+    "not-a-decoder": "`base_model` is `decoder`, but the model does not look like one",
     "seq-len-beyond-model": "`max_seq_len` exceeds the model's context",
     "shape-assumed": "A model's shape was taken from the table on the strength of its name",
     "unsupported-architecture": "The back end cannot run this model",
@@ -35,6 +36,7 @@ BUILD = "trt_llm.build"
 _SPECULATOR = f"{BUILD}.speculator"
 # Embedding tables are padded to a round size, by a few hundred rows at most.
 _MAX_PADDING = 2048
+_MAX_SUGGESTED_GPUS = 64
 
 
 def repository_path(config: Config, role: str) -> str:
@@ -81,12 +83,16 @@ def splits_heads(shape: ModelShape, ways: int) -> bool:
     return shape.num_heads % ways == 0 and (kv_heads % ways == 0 or ways % kv_heads == 0)
 
 
+def _ways(most: int) -> range:
+    return range(1, min(most, _MAX_SUGGESTED_GPUS) + 1)
+
+
 def _parallelism(config: Config, model: ModelPlan, facts: ModelFacts) -> Iterator[Finding]:
     shape, split = facts.shape, model.parallelism
     is_nested = model.role == "draft" and config.speculator and config.speculator.build
     prefix = f"{_SPECULATOR}.build" if is_nested else BUILD
     if shape.is_regular and not split.has_attention_dp and not splits_heads(shape, split.tensor):
-        usable = [str(ways) for ways in range(1, max(split.tensor, 8) + 1) if splits_heads(shape, ways)]
+        usable = [str(ways) for ways in _ways(max(split.tensor, 8)) if splits_heads(shape, ways)]
         yield Finding(
             "error",
             "heads-not-divisible",
@@ -105,15 +111,18 @@ def _parallelism(config: Config, model: ModelPlan, facts: ModelFacts) -> Iterato
             message = f"`{facts.name}` has no experts to split"
             yield Finding("warning", "experts-not-divisible", path, message, "remove this key")
         elif shape.num_experts % ways:
-            usable = [
-                str(n) for n in range(1, split.tensor + 1) if shape.num_experts % n == split.tensor % n == 0
-            ]
+            usable = [str(n) for n in _ways(split.tensor) if shape.num_experts % n == split.tensor % n == 0]
             message = f"the {shape.num_experts} experts of `{facts.name}` cannot be split among {ways} GPUs"
             yield Finding("error", "experts-not-divisible", path, message, f"use {either(usable)}")
 
 
 def _target(config: Config, plan: Plan, target: ModelFacts) -> Iterator[Finding]:
     shape, asked = target.shape, config.build.max_seq_len
+    is_named = shape.architecture != shape.model_type
+    if plan.task == "generate" and plan.backend != "cpu" and is_named and not shape.is_generative:
+        message = f"`{target.name}` is a `{shape.architecture}`, which is not known to generate text"
+        hint = "for embeddings or classification, use `encoder` or `encoder_bert`"
+        yield Finding("warning", "not-a-decoder", f"{BUILD}.base_model", message, hint)
     # An encoder takes its length from the model, whatever the config says.
     if plan.task == "generate" and asked and shape.max_positions and asked > shape.max_positions:
         yield Finding(

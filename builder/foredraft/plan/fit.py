@@ -61,8 +61,8 @@ def find_remedies(config: Config, plan: Plan, replan: Replan) -> tuple[Changes, 
 
     def shortened(changes: Changes) -> Iterator[Changes]:
         memory = attempt(changes)
-        if memory and memory.longest_sequence >= _MIN_USEFUL_LENGTH and not memory.fits:
-            length = memory.longest_sequence // _MIN_USEFUL_LENGTH * _MIN_USEFUL_LENGTH
+        safe = int(memory.longest_sequence * (1 - _TOLERANCE)) if memory and not memory.fits else 0
+        if length := safe // _MIN_USEFUL_LENGTH * _MIN_USEFUL_LENGTH:
             yield changes | {config.key(f"{BUILD}.max_seq_len"): length}
 
     def mildest(*ladders: Iterable[Changes]) -> tuple[Changes, ...]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import platform
-import shutil
 import subprocess
 from dataclasses import replace
 
@@ -15,24 +14,25 @@ _MIB = 2**20
 
 
 def local_gpus() -> Device | None:
-    """The NVIDIA GPUs here, taken to be all like the first."""
-    program = shutil.which("nvidia-smi")
-    if program is None:
+    """The NVIDIA GPUs that this process may use, taken to be all like the first."""
+    from foredraft.building.trtllm.host import gpu_names
+
+    names = gpu_names()
+    if not names:
         return None
-    query = [program, "--query-gpu=name,memory.total,compute_cap", "--format=csv,noheader,nounits"]
+    query = ["nvidia-smi", "--query-gpu=name,memory.total,compute_cap", "--format=csv,noheader,nounits"]
     try:
-        lines = subprocess.run(
-            query, capture_output=True, text=True, timeout=20, check=True
-        ).stdout.splitlines()
-        name, mebibytes, capability = (part.strip() for part in lines[0].rsplit(",", 2))
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout
+        rows = [line.rsplit(", ", 2) for line in listing.splitlines()]
+        name, mebibytes, capability = next(row for row in rows if row[0] == names[0])
         memory_bytes, sm = int(mebibytes) * _MIB, round(float(capability) * 10)
-    except (OSError, subprocess.SubprocessError, IndexError, ValueError):
+    except (OSError, subprocess.SubprocessError, StopIteration, ValueError):
         return None
     # Speeds come from the most similar GPU of the table.
     like = min(
         ACCELERATORS.values(), key=lambda gpu: (abs(gpu.sm - sm), abs(gpu.memory_bytes - memory_bytes))
     )
-    return Device.of(replace(like, name=name, memory_bytes=memory_bytes, sm=sm), len(lines))
+    return Device.of(replace(like, name=name, memory_bytes=memory_bytes, sm=sm), len(names))
 
 
 def host() -> Device:

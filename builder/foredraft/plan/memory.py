@@ -13,6 +13,7 @@ from foredraft.plan.types import BuildMemory, MemoryPlan, ModelPlan, Plan
 _DEFAULT_LORA_FRACTION = 0.02
 _OWN_BLOCK_SIZE = 16
 _GPUS_PER_NODE = 8
+_GENERATION_LOGITS_STEPS = 8
 # The interpreter, the tokenizer and the libraries of our own engine.
 _PROCESS_BYTES = 300 * 10**6
 _UNCALIBRATED = ("no_quant", "weights_int8", "weights_int4")
@@ -22,10 +23,10 @@ _UNCALIBRATED = ("no_quant", "weights_int8", "weights_int4")
 class Overheads:
     """GPU memory that no shape explains. `benchmarks/planner_accuracy.py` fits these to public logs."""
 
-    engine: float = 0.76 * GIB
-    pytorch: float = 1.69 * GIB
+    engine: float = 0.72 * GIB
+    pytorch: float = 1.74 * GIB
     # The fullest GPU holds a context and communication buffers for each other GPU of its node.
-    per_peer: float = 0.87 * GIB
+    per_peer: float = 0.89 * GIB
 
 
 def shared_capacity(
@@ -148,8 +149,9 @@ def _logits_buffers(plan: Plan, model: ModelPlan) -> int:
     """Logs show five copies of a batch's logits beside an engine. Two are assumed to grow with the draft."""
     if plan.flow != "engine":
         return 0
-    # Our engines also keep generation logits, in two more copies, unless they run lookahead.
-    num_copies = 3 if plan.speculation.mode == "lookahead" else 5
+    num_copies = 3
+    if plan.keeps_generation_logits and model.role == "target":
+        num_copies += _GENERATION_LOGITS_STEPS
     batch = _logits_bytes(plan, model, with_drafts=False)
     return 2 * _logits_bytes(plan, model, with_drafts=True) + num_copies * batch
 

@@ -20,6 +20,9 @@ _DEFAULT_DRAFT_LEN = 8
 _QUANTIZATION = "trt_llm.build.quantization_type"
 _DRAFT_QUANTIZATION = "trt_llm.build.speculator.build.quantization_type"
 
+# A model with its formats chosen, the reason for them, and where they fall short of the config.
+_Formatted = tuple[ModelPlan, str, list[Notice]]
+
 
 @dataclass(frozen=True)
 class Abilities:
@@ -37,43 +40,22 @@ ABILITIES: dict[str, Abilities] = {
 
 
 def plan_own_engine(config: Config, facts: Facts, device: Device, backend: Backend) -> Plan:
-    build, speculator, abilities = config.build, config.speculator, ABILITIES[backend]
-    target = ModelPlan("target", build.checkpoint_repository, facts.target, "")
-    target, reason, notices = _with_format(target, build, backend, _QUANTIZATION)
+    build, abilities = config.build, ABILITIES[backend]
+    target, reason, notices = _target(config, facts, backend)
     decisions = [Decision("target.weight_format", target.weight_format, reason)]
-    if abilities.quantizes:
-        if _patched(config, "kv_cache_config", "dtype") in ("fp8", "nvfp4", "int8"):
-            target = replace(target, kv_cache_8bit=True)
-        if head_format := config.settings.vocabulary_quantization:
-            group_size = config.settings.vocabulary_quantization_group_size
-            target = replace(target, head_format=head_format, head_group_size=group_size)
-            message = f"the output head is rounded to {head_format}, which changes the target's distribution"
-            notices.append(Notice("model_metadata.foredraft.vocabulary_quantization", message))
-
     draft = None
     if repository := draft_repository(config):
         draft = ModelPlan("draft", repository, facts.draft, "int8")
-        own_build = speculator.build if speculator else None
-        if own_build and "quantization_type" in own_build.model_fields_set:
-            draft, reason, more = _with_format(draft, own_build, backend, _DRAFT_QUANTIZATION)
-            notices += more
-            if draft.kv_cache_8bit and not target.kv_cache_8bit:
-                notices.append(
-                    Notice(_DRAFT_QUANTIZATION, "the draft's KV cache is 16-bit, like the target's")
-                )
-        elif abilities.quantizes:
-            reason = "it halves the cost of drafting, and a draft cannot change the output"
-        else:
-            draft, reason, _ = _with_format(draft, BuildConfiguration(), backend, _DRAFT_QUANTIZATION)
-        draft = replace(draft, kv_cache_8bit=target.kv_cache_8bit)
+        draft, reason, more = _draft(config, draft, target, backend)
+        notices += more
         decisions.append(Decision("draft.weight_format", draft.weight_format, reason))
 
     speculation, reason = _speculation(config, has_draft=draft is not None)
     if speculation.mode != "none":
         decisions.append(Decision("speculation.max_draft_len", speculation.max_draft_len, reason))
-    max_seq_len, reason = _max_seq_len(build, facts.target)
-    if reason:
-        decisions.append(Decision("max_seq_len", max_seq_len, reason))
+    max_seq_len, origin = _max_seq_len(build, facts.target)
+    if origin:
+        decisions.append(Decision("max_seq_len", max_seq_len, origin))
     runtime = RuntimeSettings(
         **config.runtime.model_dump(include=set(type(config.runtime).model_fields)),
         max_seq_len=max_seq_len,
@@ -110,7 +92,9 @@ def refusal(config: Config, facts: ModelFacts | None, backend: Backend) -> str |
         from foredraft_runtime.backends.cpu import unsupported_reason
 
         return unsupported_reason(dict(facts.config))
-    if not shape.is_regular or shape.latent:
+    if shape.quantization:
+        return f"the checkpoint is already quantized (`{shape.quantization}`), which `{backend}` cannot read"
+    if not config.build.is_encoder and (shape.latent or not shape.is_regular):
         return f"the `{backend}` back end needs standard attention, which `{shape.architecture}` lacks"
     return None
 
@@ -128,18 +112,42 @@ def architecture_findings(config: Config, plan: Plan) -> Iterator[Finding]:
             yield Finding("error", "checkpoint-unreadable", path, message, "add `checkpoint_repository`")
 
 
-def _with_format(
-    model: ModelPlan, build: BuildConfiguration, backend: Backend, path: str
-) -> tuple[ModelPlan, str, list[Notice]]:
+def _target(config: Config, facts: Facts, backend: Backend) -> _Formatted:
+    own = config.settings
+    target = ModelPlan("target", config.build.checkpoint_repository, facts.target, "")
+    target, reason, notices = _with_format(target, config.build, backend, _QUANTIZATION)
+    if _patched(config, "kv_cache_config", "dtype") in ("fp8", "nvfp4"):
+        target = replace(target, kv_cache_8bit=True)
+    if (head := own.vocabulary_quantization) and ABILITIES[backend].quantizes:
+        target = replace(target, head_format=head, head_group_size=own.vocabulary_quantization_group_size)
+        message = f"the output head is rounded to {head}, which changes the target's distribution"
+        notices.append(Notice("model_metadata.foredraft.vocabulary_quantization", message))
+    return target, reason, notices
+
+
+def _draft(config: Config, draft: ModelPlan, target: ModelPlan, backend: Backend) -> _Formatted:
+    build = (config.speculator and config.speculator.build) or BuildConfiguration()
+    notices: list[Notice] = []
+    reason = "it halves the cost of drafting, and a draft cannot change the output"
+    if "quantization_type" in build.model_fields_set or not ABILITIES[backend].quantizes:
+        draft, reason, notices = _with_format(draft, build, backend, _DRAFT_QUANTIZATION)
+    if draft.kv_cache_8bit and not target.kv_cache_8bit:
+        notices.append(Notice(_DRAFT_QUANTIZATION, "the draft's KV cache is 16-bit, like the target's"))
+    return replace(draft, kv_cache_8bit=target.kv_cache_8bit), reason, notices
+
+
+def _with_format(model: ModelPlan, build: BuildConfiguration, backend: Backend, path: str) -> _Formatted:
     asked = build.quantization_type
     dtype = model.facts.shape.dtype if model.facts else "bfloat16"
+    model = replace(model, kv_cache_8bit="_kv" in asked)
     if not ABILITIES[backend].quantizes:
-        message = f"`{backend}` does not quantize, so `{asked}` runs as the checkpoint's {dtype}"
+        message = f"`{backend}` has no `{asked}`, and keeps the checkpoint's {dtype} weights"
+        message += ", with an int8 KV cache" * model.kv_cache_8bit
         notices = [] if asked == "no_quant" else [Notice(path, message)]
         return replace(model, weight_format=dtype), "the checkpoint's own type", notices
 
     weight_format = "bf16" if asked == "no_quant" else "int4" if "4" in asked else "int8"
-    model = replace(model, weight_format=weight_format, kv_cache_8bit="_kv" in asked)
+    model = replace(model, weight_format=weight_format)
     if asked == "no_quant" and dtype != "bfloat16":
         return model, f"`no_quant` is bf16 on `{backend}`, so the checkpoint's {dtype} is rounded", []
     if asked == "no_quant" or asked.startswith("weights_"):

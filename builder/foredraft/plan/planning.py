@@ -52,8 +52,10 @@ def make_plan(
 
 def check_models(config: Config, backend: str | None = None, offline: bool = False) -> list[Finding]:
     """The findings that need the models' facts."""
-    is_deployed = backend == "auto" or (backend == "trtllm" and config.resources.gpu)
-    plan = make_plan(config, None if is_deployed and config.settings.backend == "auto" else backend, offline)
+    if backend == "trtllm":  # The deployment is checked, whatever this machine has.
+        plan = compile_plan(config, gather_facts(config, offline), deployed_device(config), "trtllm")
+    else:
+        plan = make_plan(config, None if backend == "auto" else backend, offline)
     # Baseten's builder may manage what ours cannot, so the config is not wrong for certain.
     return [replace(f, severity="warning") if f.code == "cannot-build" else f for f in plan.findings]
 

@@ -49,7 +49,17 @@ _PATCH_KWARGS = {
     "kv_cache_config.max_tokens",
     "speculative_config.max_draft_len",
     "speculative_config.num_nextn_predict_layers",
+    # These are reported with the parallelism that they set.
+    "context_parallel_size",
+    "moe_expert_parallel_size",
+    "pipeline_parallel_size",
 }
+_DRAFT_TARGET = {
+    "speculative_config.decoding_type",
+    "speculative_config.speculative_model",
+    "speculative_config.speculative_model_dir",
+}
+_PARTLY_HONOURED = ("kv_cache_config", "scheduler_config", "speculative_config")
 _LOOKAHEAD = {
     "enable_b10_lookahead",
     "lookahead_ngram_size",
@@ -89,14 +99,22 @@ def unhonoured_settings(
             "resources", [key], f"`{{}}` runs on this machine, in place of {config.resources.gpu}"
         )
     extra = _ADAPTERS if abilities.serves_adapters else set()
-    if abilities.serves_encoders and config.build.is_encoder:
-        extra = extra | {"webserver_default_route"}
-    yield from notices("trt_llm.build", _changed(config.build, _BUILD | extra))
-    yield from notices("trt_llm.runtime", _changed(config.runtime, _RUNTIME | extra))
+    if config.build.is_encoder:
+        yield from notices(
+            "trt_llm.build", _changed(config.build, _BUILD), "has no effect on an encoder on `{}`"
+        )
+        unused = _changed(config.runtime, {"served_model_name", "webserver_default_route"})
+        yield from notices("trt_llm.runtime", unused, "has no effect on an encoder on `{}`")
+        if config.runtime.webserver_default_route == "/v1/systemone":
+            message = "`{}` does not serve this route, and takes the model's natural one"
+            yield from notices("trt_llm.runtime", ["webserver_default_route"], message)
+    else:
+        yield from notices("trt_llm.build", _changed(config.build, _BUILD | extra))
+        yield from notices("trt_llm.runtime", _changed(config.runtime, _RUNTIME | extra))
     yield from notices("trt_llm", _changed(config.trt_llm, {"build", "runtime", "inference_stack"}))
     if config.settings.vocabulary_quantization and not abilities.quantizes:
         yield from notices("model_metadata.foredraft", ["vocabulary_quantization"])
-    yield from _patch_kwargs(config, backend, abilities, has_draft)
+    yield from _patch_kwargs(config, backend, has_draft)
 
     if (speculator := config.speculator) is None:
         return
@@ -133,33 +151,18 @@ def _plain(value: Any) -> Any:
     return value.model_dump() if isinstance(value, BaseModel) else value
 
 
-def _patch_kwargs(config: Config, backend: str, abilities: Abilities, has_draft: bool) -> Iterator[Notice]:
-    prefix = "trt_llm.runtime.patch_kwargs"
-    honoured = set(_PATCH_KWARGS) | {
-        "pipeline_parallel_size",
-        "context_parallel_size",
-        "moe_expert_parallel_size",
-    }
-    if has_draft:
-        honoured |= {f"speculative_config.{key}" for key in ("speculative_model", "speculative_model_dir")}
+def _patch_kwargs(config: Config, backend: str, has_draft: bool) -> Iterator[Notice]:
+    options: dict[str, Any] = {}
     for name, value in config.patch_kwargs.items():
-        is_split = isinstance(value, dict) and name in (
-            "kv_cache_config",
-            "scheduler_config",
-            "speculative_config",
-        )
-        for key, item in (
-            {f"{name}.{k}": v for k, v in value.items()} if is_split else {name: value}
-        ).items():
-            message = f"an option of TensorRT-LLM or Baseten, which has no effect on `{backend}`"
-            if key == "speculative_config.decoding_type":
-                if has_draft:
-                    continue
-                message = f"`{backend}` drafts from suffix matches in place of {item}"
-            elif key == "kv_cache_config.dtype" and abilities.quantizes and item in ("fp8", "nvfp4"):
-                message = f"`{backend}` has no {item}, and uses an int8 KV cache"
-            elif key in honoured or (
-                key.endswith("scheduler_policy") and str(item).upper() != "STATIC_BATCH"
-            ):
-                continue
-            yield Notice(f"{prefix}.{key}", message)
+        is_split = isinstance(value, dict) and name in _PARTLY_HONOURED
+        options |= {f"{name}.{key}": item for key, item in value.items()} if is_split else {name: value}
+    honoured = _PATCH_KWARGS | (_DRAFT_TARGET if has_draft else set())
+    for key, value in options.items():
+        if key in honoured or (key.endswith("scheduler_policy") and str(value).upper() != "STATIC_BATCH"):
+            continue
+        message = f"an option of TensorRT-LLM or Baseten, which has no effect on `{backend}`"
+        if key == "speculative_config.decoding_type":
+            message = f"`{backend}` drafts from suffix matches in place of {value}"
+        elif key == "kv_cache_config.dtype" and value in ("fp8", "nvfp4"):
+            message = f"`{backend}` has no {value}, and uses an int8 KV cache"
+        yield Notice(f"trt_llm.runtime.patch_kwargs.{key}", message)

@@ -98,7 +98,7 @@ def kv_bytes_per_layer(plan: Plan, model: ModelPlan) -> int:
     size = 1 if model.kv_cache_8bit else 4 if model.weight_format == "float32" else 2
     if shape.latent:
         return (shape.latent.kv_rank + shape.latent.rope_dim) * size
-    scale = 4 if model.kv_cache_8bit and plan.backend == "cpu" else 0
+    scale = 4 if model.kv_cache_8bit and plan.backend != "trtllm" else 0
     return 2 * _local_kv_heads(model) * (shape.head_dim * size + scale)
 
 

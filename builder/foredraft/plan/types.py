@@ -143,7 +143,9 @@ class Plan:
     has_adapters: bool = False
     # MTP and Eagle draft with one more layer of the target's own shape.
     has_draft_layer: bool = False
+    # Logits of every prompt position, and a cache of those of the last few generated tokens.
     keeps_all_logits: bool = False
+    keeps_generation_logits: bool = False
     # Whether sliding-window layers give back the blocks that have left their window.
     frees_windows: bool = False
     decisions: tuple[Decision, ...] = ()

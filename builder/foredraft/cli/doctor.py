@@ -1,0 +1,116 @@
+"""`foredraft doctor`."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+from importlib import metadata
+
+import click
+
+from foredraft_runtime.errors import ForedraftError
+
+# What is described, its state, and what to do about it.
+Row = tuple[str, str, str | None]
+
+_EXTRAS = {
+    "s3": ("s3fs", "checkpoints on S3"),
+    "gcs": ("gcsfs", "checkpoints on GCS"),
+    "azure": ("adlfs", "checkpoints on Azure"),
+    "ray": ("ray", "serving on Ray"),
+}
+
+
+@click.command("doctor")
+def command() -> None:
+    """Show what this machine can run, and what to install for the rest."""
+    sections = {"Machine": _machine(), "Back ends": _backends(), "Extras": _extras(), "Models": _models()}
+    blocks = []
+    for title, rows in sections.items():
+        lines = [title]
+        for name, state, hint in rows:
+            lines.append(f"  {name:10} {state}")
+            if hint:
+                lines.append(f"  {'':10} hint: {hint}")
+        blocks.append("\n".join(lines))
+    click.echo("\n\n".join(blocks))
+
+
+def _machine() -> Iterator[Row]:
+    from foredraft.plan import machine
+    from foredraft.plan.units import format_bytes
+
+    python = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+    yield "foredraft", f"{metadata.version('foredraft')} on {python}", None
+    yield "memory", f"{format_bytes(machine.host().memory_bytes or 0)} available", None
+    if (gpus := machine.local_gpus()) and (gpu := gpus.gpu):
+        traits = [format_bytes(gpu.memory_bytes), f"compute capability {gpu.capability}"]
+        traits += ["FP8"] * gpu.has_fp8 + ["FP4"] * gpu.has_fp4
+        yield "GPUs", f"{gpus.count} x {gpus.name} ({', '.join(traits)})", None
+    else:
+        yield "GPUs", "no NVIDIA GPU; `check`, `plan` and `package` need none", None
+
+
+def _backends() -> Iterator[Row]:
+    from foredraft.building.trtllm import installed_version
+    from foredraft.plan import machine
+    from foredraft_runtime.backends import cpu
+    from foredraft_runtime.backends.cpu.resources import default_threads
+    from foredraft_runtime.backends.trtllm.options import CHECKED_VERSION, has_engines
+
+    def describe_trtllm() -> str:
+        version = installed_version() or CHECKED_VERSION
+        flows = "engines and the PyTorch flow" if has_engines(version) else "the PyTorch flow only"
+        return f"TensorRT-LLM {version}, {flows}"
+
+    def describe_torch() -> str:
+        gpu = machine.torch_gpu()
+        return f"PyTorch {installed_version('torch')} on {gpu.name if gpu else 'the CPU'}"
+
+    def describe_cpu() -> str:
+        return f"{cpu.instruction_set()} kernels, {default_threads()} threads"
+
+    descriptions = {"trtllm": describe_trtllm, "cpu": describe_cpu, "torch": describe_torch}
+    for backend, hint in machine.INSTALL_HINTS.items():
+        try:
+            if reason := machine.unavailable_reason(backend):
+                yield backend, f"unavailable: {reason}", hint
+            else:
+                yield backend, f"ready: {descriptions[backend]()}", None
+        except ForedraftError as error:
+            yield backend, f"unavailable: {error.message}", error.hint
+
+
+def _extras() -> Iterator[Row]:
+    for extra, (module, purpose) in _EXTRAS.items():
+        if importlib.util.find_spec(module):
+            yield extra, f"ready: {purpose}", None
+        else:
+            yield extra, f"not installed: {purpose}", f"`pip install 'foredraft[{extra}]'`"
+
+
+def _models() -> Iterator[Row]:
+    from huggingface_hub import constants, get_token
+
+    from foredraft.cache import cache_folder
+    from foredraft.plan.units import format_bytes
+
+    folder = cache_folder().absolute()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
+    if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
+        yield "cache", f"{folder} ({format_bytes(shutil.disk_usage(nearest).free)} free)", None
+    else:
+        yield "cache", f"{folder} cannot be written", "set `FOREDRAFT_CACHE` to a folder that can"
+    if constants.HF_HUB_OFFLINE:
+        yield "hub", "offline, so only cached models can be built", "unset `HF_HUB_OFFLINE`"
+    elif get_token():
+        yield "hub", "a token is set", None
+    else:
+        yield (
+            "hub",
+            "no token, so gated models are planned from the shipped table",
+            "to build one, set `HF_TOKEN`",
+        )
