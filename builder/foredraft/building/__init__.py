@@ -1,0 +1,63 @@
+"""Carries out a plan: from a config to an engine directory."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from foredraft_runtime.errors import ForedraftError
+
+if TYPE_CHECKING:
+    from foredraft.config import Config
+
+__all__ = ["build", "engine_for"]
+
+
+def build(
+    config: Config | str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    backend: str = "auto",
+) -> Path:
+    """Build a config, or the config file or Truss folder at a path, and return the engine directory.
+
+    Without `output` the engine stays in the cache. Each source is asked for its current contents, and only
+    what has changed is built again.
+    """
+    from foredraft.building import recent
+    from foredraft.building.directory import checked_output, export
+    from foredraft.building.pipeline import build_in_cache
+    from foredraft.config import Config, load_config
+
+    destination = None if output is None else checked_output(output)
+    key = None
+    if not isinstance(config, Config):
+        key = recent.key(Path(config), backend)
+        config = load_config(Path(config))
+    outcome = build_in_cache(config, backend)
+    if key:
+        recent.remember(key, outcome)
+    return export(outcome.engine, destination) if destination else outcome.engine
+
+
+def engine_for(source: Config | str | os.PathLike[str], backend: str = "auto") -> Path:
+    """`source` itself if it is an engine directory; else the engine of that config, built if need be.
+
+    A config file that was built before gets the same engine again, without the network.
+    """
+    from foredraft.building import recent
+    from foredraft_runtime.manifest import is_engine, read_manifest
+
+    if not isinstance(source, str | os.PathLike):
+        return build(source, backend=backend)
+    path = Path(source)
+    has_lost_manifest = (path / "target").is_dir() and not recent.config_file(path).exists()
+    if not (is_engine(path) or has_lost_manifest):
+        return recent.recall(recent.key(path, backend)) or build(path, backend=backend)
+    built_for = read_manifest(path).backend
+    if backend not in ("auto", built_for):
+        raise ForedraftError(
+            f"the engine in `{path}` was built for the `{built_for}` back end, not `{backend}`",
+            f"leave out `--backend`, or build its config with `--backend {backend}`",
+        )
+    return path

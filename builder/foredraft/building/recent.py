@@ -1,0 +1,86 @@
+"""Remembers which engine a config file gave, so that the next start neither parses, plans nor asks a hub."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import logging
+import os
+import sys
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from foredraft.cache import cache_folder, digest
+from foredraft.checkpoints.contents import fingerprint
+from foredraft_runtime.errors import ForedraftError
+from foredraft_runtime.manifest import read_manifest
+
+logger = logging.getLogger("foredraft")
+
+_MAX_CONFIG_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Outcome:
+    engine: Path
+    # What the build said about the config, as (logging level, text). It holds for every later start too.
+    messages: list[tuple[int, str]]
+    # The fingerprint of each `LOCAL` folder that went in.
+    local_folders: dict[str, str]
+
+
+def config_file(source: Path) -> Path:
+    return source / "config.yaml" if source.is_dir() else source
+
+
+def key(source: Path, backend: str) -> str | None:
+    """Names all that decides the engine, apart from the checkpoints. `None` for pipes and missing files."""
+    path = config_file(source)
+    try:
+        if not path.is_file() or path.stat().st_size > _MAX_CONFIG_BYTES:
+            return None
+        return digest(path.absolute(), path.resolve(), path.read_bytes().hex(), backend, _installation())
+    except (OSError, ValueError):
+        return None
+
+
+def remember(key: str, outcome: Outcome) -> None:
+    record = cache_folder() / "configs" / f"{key}.json"
+    # A record that is lost or cut short only costs the next start its shortcut.
+    with suppress(OSError):
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.write_text(json.dumps(asdict(outcome) | {"engine": outcome.engine.name}))
+
+
+def recall(key: str | None) -> Path | None:
+    if key is None:
+        return None
+    try:
+        record = json.loads((cache_folder() / "configs" / f"{key}.json").read_bytes())
+        engine: Path = cache_folder() / "engines" / record["engine"]
+        read_manifest(engine)
+        if any(fingerprint(Path(folder)) != known for folder, known in record["local_folders"].items()):
+            return None
+    except (OSError, ValueError, ForedraftError):
+        return None
+    for level, text in record["messages"]:
+        logger.log(level, "%s", text)
+    return engine
+
+
+def _installation() -> list[object]:
+    """This copy of the builder, which can change under one version number, and what `auto` can pick."""
+    package = Path(__file__).parents[1]
+    changed = max(path.stat().st_mtime_ns for path in package.rglob("*.py"))
+    libraries = [name for name in ("torch", "transformers", "tensorrt_llm") if _is_installed(name)]
+    gpus: list[object] = [Path("/dev/nvidiactl").exists(), os.environ.get("CUDA_VISIBLE_DEVICES")]
+    if "tensorrt_llm" in libraries:
+        from foredraft.building.trtllm import host
+
+        gpus += [host.installed_version(), host.installed_version("tensorrt"), host.gpu_names()]
+    return [package, changed, sys.prefix, libraries, gpus]
+
+
+def _is_installed(name: str) -> bool:
+    return name in sys.modules or importlib.util.find_spec(name) is not None

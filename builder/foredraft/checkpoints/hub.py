@@ -1,0 +1,122 @@
+"""`source: HF`. Files go to the hub client's own cache, where other tools share them."""
+
+from __future__ import annotations
+
+import glob
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub import try_to_load_from_cache as cached_file
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+from foredraft.checkpoints import contents
+from foredraft.checkpoints.contents import Checkpoint
+from foredraft.checkpoints.secrets import Secrets, hub_token, where_to_put
+from foredraft.config import CheckpointRepository, redact
+from foredraft_runtime.errors import ForedraftError
+
+logger = logging.getLogger("foredraft")
+
+_TIMEOUT_S = 10
+
+
+def fetch_from_hub(
+    repository: CheckpointRepository, weights: bool, offline: bool, secrets: Secrets
+) -> Checkpoint:
+    token = hub_token(repository, secrets)
+    if offline or constants.HF_HUB_OFFLINE:
+        failure = ForedraftError(
+            f"`{repository.repo}` is not in the Hugging Face cache, and this run is offline",
+            "run once with a network, without `--offline` or `HF_HUB_OFFLINE`",
+        )
+    else:
+        try:
+            return _download(repository, weights, token)
+        except ForedraftError:
+            raise
+        except Exception as error:  # Each version of the client raises the errors of another HTTP library.
+            failure = _explain(error, repository)
+    folder = _cached_snapshot(repository)
+    if folder is None or (weights and not contents.has_weights(folder)):
+        raise failure
+    if not (offline or constants.HF_HUB_OFFLINE):
+        logger.info("Using the cached commit %s, as %s", folder.name[:8], failure.message)
+    return Checkpoint(folder, folder.name, folder.name)
+
+
+def _download(repository: CheckpointRepository, weights: bool, token: str | None) -> Checkpoint:
+    """Every file comes from one commit, even if the branch moves meanwhile."""
+    repo, revision = repository.repo, repository.revision or "main"
+    info = HfApi().model_info(repo, revision=revision, token=token, timeout=_TIMEOUT_S)
+    commit, names = str(info.sha), [file.rfilename for file in info.siblings or ()]
+    model = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    folder = model / "snapshots" / commit
+    with _without_bars():
+        # `config.json` comes last, since offline it stands for all of them.
+        for name in sorted(contents.small_files(names), key=lambda name: name in contents.CONFIG_NAMES):
+            if not (folder / name).is_file():
+                hf_hub_download(repo, name, revision=commit, token=token)
+    if revision != commit:
+        _remember_commit(model / "refs" / revision, commit)
+    wanted = contents.build_files(names, folder) if weights else []
+    if missing := [glob.escape(name) for name in wanted if not (folder / name).is_file()]:
+        logger.info("Downloading %s at %s", repo, commit[:8])
+        snapshot_download(repo, revision=commit, token=token, allow_patterns=missing)
+    return Checkpoint(folder, commit, commit)
+
+
+def _remember_commit(reference: Path, commit: str) -> None:
+    """The client notes a branch's commit only for files that were asked for by that branch."""
+    with suppress(OSError):
+        if not reference.is_file() or reference.read_text() != commit:
+            reference.parent.mkdir(parents=True, exist_ok=True)
+            reference.write_text(commit)
+
+
+def _cached_snapshot(repository: CheckpointRepository) -> Path | None:
+    for name in contents.CONFIG_NAMES:
+        with suppress(ValueError, OSError):
+            if isinstance(path := cached_file(repository.repo, name, revision=repository.revision), str):
+                return Path(path).parent
+    return None
+
+
+@contextmanager
+def _without_bars() -> Iterator[None]:
+    if are_progress_bars_disabled() or constants.HF_HUB_DISABLE_PROGRESS_BARS is not None:
+        yield
+        return
+    disable_progress_bars()
+    try:
+        yield
+    finally:
+        enable_progress_bars()
+
+
+def _explain(error: Exception, repository: CheckpointRepository) -> ForedraftError:
+    repo = repository.repo
+    give_token = f"put a token in `HF_TOKEN`, {where_to_put(repository.runtime_secret_name)}"
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        return ForedraftError(f"`{repo}` is gated", f"accept its terms on its hub page, and {give_token}")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return ForedraftError(f"`{repo}` has no revision `{repository.revision}`", "correct `revision`")
+    if isinstance(error, errors.HFValidationError):
+        return ForedraftError(f"`{redact(repo)}` is not a hub id", "for a folder, use `source: LOCAL`")
+    if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
+        return ForedraftError(
+            f"the hub has no model `{repo}`, or it is private", f"correct it, or {give_token}"
+        )
+    if isinstance(error, OSError) and error.strerror and status is None and error.errno:
+        return ForedraftError(
+            f"`{repo}` cannot be stored in `{constants.HF_HUB_CACHE}`: {error.strerror}",
+            "set `HF_HOME` to a writable folder with room for it",
+        )
+    cause = f"HTTP {status}" if status else type(error).__name__
+    return ForedraftError(
+        f"`{repo}` cannot be downloaded from the hub ({cause})",
+        "check the network and `HF_ENDPOINT`, then run again; finished files are kept",
+    )

@@ -1,0 +1,60 @@
+"""Finds a checkpoint's credentials where Truss finds them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from foredraft_runtime.errors import ForedraftError
+
+if TYPE_CHECKING:
+    from foredraft.config import CheckpointRepository
+
+SECRETS_FOLDER = Path("/secrets")
+VARIABLE_PREFIX = "TRUSS_SECRET_"
+HUB_SECRET = "hf_access_token"
+
+Secrets = Mapping[str, str | None]
+
+
+def find_secret(name: str, written: Secrets) -> str | None:
+    """The mounted file, then the environment variable, then the value in the config."""
+    if "/" in name or "\0" in name:
+        raise ForedraftError(f"`{name}` is not the name of a secret", "correct `runtime_secret_name`")
+    path = SECRETS_FOLDER / name
+    value = path.read_text() if path.is_file() else os.environ.get(VARIABLE_PREFIX + name, written.get(name))
+    return (value or "").strip() or None
+
+
+def hub_token(repository: CheckpointRepository, written: Secrets) -> str | None:
+    """`None` leaves it to the hub's client, which knows `HF_TOKEN` and the saved login."""
+    # Configs mostly hold a placeholder such as "set in the workspace", which must not hide a real login.
+    tokens = {name: value for name, value in written.items() if value and value.startswith("hf_")}
+    return _as_header(find_secret(repository.runtime_secret_name, tokens), repository)
+
+
+def store_secret(repository: CheckpointRepository, written: Secrets) -> str | None:
+    """The secret for a bucket or an archive. The default name is the hub's token, which goes nowhere else."""
+    name = repository.runtime_secret_name
+    return None if name == HUB_SECRET else find_secret(name, written)
+
+
+def archive_secret(repository: CheckpointRepository, written: Secrets) -> str | None:
+    return _as_header(store_secret(repository, written), repository)
+
+
+def where_to_put(name: str) -> str:
+    return f"the file `{SECRETS_FOLDER / name}` or the variable `{VARIABLE_PREFIX}{name}`"
+
+
+def _as_header(value: str | None, repository: CheckpointRepository) -> str | None:
+    # HTTP clients quote a value that they refuse, which would print the secret.
+    if value and not (value.isascii() and value.isprintable() and " " not in value):
+        name = repository.runtime_secret_name
+        raise ForedraftError(
+            f"the secret `{name}` is not a token, as it holds spaces or special characters",
+            f"put the token alone in {where_to_put(name)}",
+        )
+    return value

@@ -1,0 +1,23 @@
+# SmolLM2 1.7B on a CPU, with Jacobi lookahead: no second model.
+model_name: smollm2-1.7b-lookahead
+model_metadata:
+  tags: [openai-compatible]
+  foredraft:
+    backend: cpu
+resources:
+  cpu: "4"
+  memory: 8Gi
+trt_llm:
+  build:
+    base_model: decoder
+    checkpoint_repository:
+      source: HF
+      repo: HuggingFaceTB/SmolLM2-1.7B-Instruct
+    quantization_type: weights_int8
+    max_seq_len: 8192
+    max_batch_size: 16
+    speculator:
+      speculative_decoding_mode: LOOKAHEAD_DECODING
+      lookahead_windows_size: 5
+      lookahead_ngram_size: 8
+      lookahead_verification_set_size: 5
