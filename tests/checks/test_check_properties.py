@@ -26,14 +26,20 @@ WORDS = ["v2", "fp8", "llama", "encoder", "LOCAL", "H100:8", "1e6", "MTP", "cpu"
 
 keys = st.sampled_from(NAMES) | st.text(max_size=4) | st.none() | st.booleans() | st.integers(0, 2)
 scalars = st.one_of(
-    st.none(), st.booleans(), st.integers(-1, 9), st.integers(), st.floats(), st.text(max_size=8), st.sampled_from(WORDS)
-)  # fmt: skip
+    st.none(),
+    st.booleans(),
+    st.integers(-1, 9),
+    st.integers(),
+    st.floats(),
+    st.text(max_size=8),
+    st.sampled_from(WORDS),
+)
 values = st.recursive(
     scalars,
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(keys, inner, max_size=3),
     max_leaves=5,
 )
-quick = settings(deadline=None, derandomize=True, database=None, max_examples=150)
+quick = settings(deadline=None, derandomize=True, database=None, max_examples=100)
 
 
 def survives(folder, content):

@@ -11,7 +11,7 @@ from truss.base import trt_llm_config, truss_config
 from foredraft.config import ACCELERATORS, ModelSpeculatorConfiguration, Resources, layout, load_config
 from foredraft.config.loading import read_config
 from foredraft.config.migration import migrate
-from foredraft.config.trt_llm import TrtLlmV1, TrtLlmV2
+from foredraft.config.trt_llm import LoraConfiguration, TrtLlmV1, TrtLlmV2
 from tests.support.configs import LOOKAHEAD, V1, V2, changed, save
 
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "enum", "const", "type")
@@ -104,7 +104,7 @@ def spellings():
                 value = value or 4096
                 forms += [str(value), float(value), f"{value}e0"]
             elif field["type"] in ("number", "boolean"):
-                forms += [str(value)]
+                forms += ["0.5" if field["type"] == "number" else str(value)]
             elif value and ("enum" in field or "const" in field):
                 forms += [value.swapcase()]
             yield from (changed({".".join(("trt_llm", *path)): form}, base) for form in forms)
@@ -124,6 +124,14 @@ def truss_takes(path):
     return True
 
 
+def meaning_of(path):
+    values = load_config(path).trt_llm.model_dump()
+    values["build"]["lora_configuration"] = (
+        values["build"]["lora_configuration"] or LoraConfiguration().model_dump()
+    )
+    return values
+
+
 def test_a_spelling_is_warned_of_exactly_where_truss_refuses_it_and_migrate_mends_it(tmp_path, monkeypatch):
     monkeypatch.setattr(trt_llm_config, "get_hf_config", lambda **_: None)
     refused = 0
@@ -133,8 +141,8 @@ def test_a_spelling_is_warned_of_exactly_where_truss_refuses_it_and_migrate_mend
         assert codes == ([] if truss_takes(path) else ["truss-spelling"]), path.read_text()
         if codes:
             refused += 1
-            meaning = load_config(path).trt_llm.model_dump()
+            meaning = meaning_of(path)
             migrate(path).write()
             assert truss_takes(path), path.read_text()
-            assert load_config(path).trt_llm.model_dump() == meaning
+            assert meaning_of(path) == meaning
     assert refused > 80

@@ -61,9 +61,19 @@ def test_a_revision_that_looks_like_a_number_keeps_its_digits(tmp_path):
 
 @pytest.mark.parametrize(
     ("typed", "hint"),
-    [("8k", "8192"), ("8,192", "8192"), ("8.192", "8192"), ("8.000", "8000"), ("'8.000'", "8000"),
-     ("010", "decimal"), ("1:30", "decimal"), ("true", "value"), ("${LEN}", "not expanded"), (".inf", "value")],
-)  # fmt: skip
+    [
+        ("8k", "8192"),
+        ("8,192", "8192"),
+        ("8.192", "8192"),
+        ("8.000", "8000"),
+        ("'8.000'", "8000"),
+        ("010", "decimal"),
+        ("1:30", "decimal"),
+        ("true", "value"),
+        ("${LEN}", "not expanded"),
+        (".inf", "value"),
+    ],
+)
 def test_a_number_with_two_readings_is_not_guessed(tmp_path, typed, hint):
     (found,) = refusal(save(tmp_path, TEXT.replace("8192", typed)))
     assert (found.code, found.line) == ("invalid-value", 9)
@@ -87,6 +97,10 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\
         pytest.param("a: !!python/name:os.getcwd", "syntax", 1, "tag", id="tag"),
         pytest.param(TEXT + "---\n" + TEXT, "syntax", 12, "more than one", id="documents"),
         pytest.param("a:\n\tb: 1\n", "syntax", 2, "tabs", id="tabs"),
+        pytest.param(f"```yaml\n{TEXT}```\n", "syntax", 1, "fence", id="fence"),
+        pytest.param("a:\xa01\nb: 2\n", "syntax", 1, "U+00A0", id="no-break-space"),
+        pytest.param("// note\n" + json.dumps(V1), "syntax", 1, "`#`", id="json-comment"),
+        pytest.param(TEXT + "    max_num_tokens\u200b: 99\n", "misspelt-key", 11, "U+200B", id="invisible"),
         pytest.param('a: 1\nb: "open\nc: 2\n', "syntax", 2, "quot", id="quote"),
         pytest.param("a: {{ name }}", "syntax", 1, "template", id="template"),
         pytest.param("a: 1\nb: \x00\n", "syntax", 2, "U+0000", id="control"),
@@ -98,6 +112,11 @@ def test_a_refusal_names_its_cause_and_line(tmp_path, content, code, line, words
     (found,) = refusal(save(tmp_path, content))
     assert (found.code, found.line) == (code, line)
     assert words in f"{found.message} {found.hint}"
+
+
+def test_a_flood_of_problems_is_cut_short(tmp_path):
+    found = refusal(save(tmp_path, TEXT + "".join(f"    key_{n}: 1\n" for n in range(1000))))
+    assert len(found) == 201 and found[0].code == "too-large"
 
 
 def test_a_folder_stands_for_its_config(tmp_path):

@@ -70,7 +70,8 @@ def _check_models(
     errors = [item for item in found if item.severity == "error"]
     blocking = ("missing-key", "draft-length", "speculator-on-encoder", "wrong-stack")
     if not unusable.isdisjoint(_MODEL_KEYS) or any(
-        item.code in blocking or item.path.endswith(".repo") for item in errors
+        item.code in blocking or (item.code == "invalid-value" and item.path.endswith(".repo"))
+        for item in errors
     ):
         message = "the checks of fit, heads, context length and vocabulary were skipped"
         return [config.diagnostic("note", "checks-skipped", "trt_llm", message, "fix the errors first")]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from foredraft.config.diagnostics import Diagnostic, counted
 from foredraft.config.model import Config
 from foredraft.config.rules import BUILD, LOOKAHEAD_SIZES, RUNTIME, SPECULATOR, Rules
-from foredraft.config.trt_llm import BuildConfiguration
+from foredraft.config.trt_llm import MAX_DRAFT_LEN, BuildConfiguration
 from foredraft.plan.accelerators import ACCELERATORS
 
 RULES = Rules()
@@ -141,7 +141,11 @@ def _speculation(config: Config) -> Iterator[Diagnostic]:
 )
 def _token_budget(config: Config) -> Iterator[Diagnostic]:
     build = config.build
-    if not config.speculator or not config.speculator.max_draft_len:
+    if (
+        config.stack == "v2"
+        or not config.speculator
+        or not 0 < config.speculator.max_draft_len <= MAX_DRAFT_LEN
+    ):
         return
     drafts, budget = config.speculator.max_draft_len, build.max_num_tokens
     needed = build.max_batch_size * (drafts + 1)

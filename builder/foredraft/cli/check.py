@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
@@ -28,7 +29,15 @@ import click
 )
 def command(configs: tuple[str, ...], style: str, strict: bool, offline: bool, backend: str) -> None:
     """Find what is wrong with configs, and whether they fit, before any build."""
-    from foredraft.checks import check_config, report
+    # Nearly all of a check's time is start-up. Searching every installed package for pydantic plugins,
+    # and collecting garbage among modules that stay loaded, would add a third to it.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    gc.disable()
+    try:
+        from foredraft.checks import check_config, report
+    finally:
+        gc.freeze()
+        gc.enable()
 
     paths = list(dict.fromkeys(configs))
     diagnostics = [found for path in paths for found in check_config(path, offline=offline, backend=backend)]

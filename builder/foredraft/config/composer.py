@@ -13,6 +13,7 @@ import yaml
 
 from foredraft.config.diagnostics import ConfigError, Diagnostic, KeyPath
 from foredraft.config.document import Document, Place, Position
+from foredraft.config.findings import MAX_FINDINGS
 from foredraft.config.redaction import holds_secret
 
 MAX_DEPTH = 40
@@ -24,6 +25,13 @@ _FastLoader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
 # JSON writes an emoji as two escapes, which only the slower parser takes.
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_CAUSES = {
+    r"^ *\t": "indent with spaces: YAML forbids tabs",
+    r"^```": "remove the Markdown fence",
+    r"^ *//": "start a comment with `#`",
+    r"^ *\xa0|(?<=:)\xa0": "replace the no-break space, U+00A0, with a plain one",
+    r"^<{7} ": "resolve the merge conflict",
+}
 
 
 def _position(mark: Any) -> Position:
@@ -73,7 +81,7 @@ class Composer:
                 self._refuse("syntax", node.start, message, "keep one config in each file")
             root = root if node.value is None else node
         self.document.data = root and self._value(root, (), is_secret=False)
-        for path, first, again in self.repeats:
+        for path, first, again in self.repeats[:MAX_FINDINGS]:
             message = f"`{path[-1]}` is set twice, and this one replaces line {first.start.line + 1}"
             at = self.document.diagnostic_at
             self.found.append(at("error", "duplicate-key", again.start, message, "keep one", path, again.end))
@@ -86,10 +94,13 @@ class Composer:
         where = where._replace(line=min(where.line, len(self.document.text.rstrip().splitlines()) - 1))
         if "nesting depth" in (error.problem or ""):  # the parser's own limit, met while it reads ahead
             self._check_limits(_Node(None, where, where), MAX_DEPTH + 1)
-        seen = self.document.lines[error.problem_mark.line :][:1] if error.problem_mark else []
         hint = "check the indentation, the space after each `:`, and that quotes and brackets are closed"
-        if error.problem_mark and seen and "\t" in seen[0][: error.problem_mark.column + 1]:
-            where, hint = _position(error.problem_mark), "indent with spaces: YAML forbids tabs"
+        # The parser often stumbles a line or two after the cause.
+        last = error.problem_mark.line if error.problem_mark else where.line
+        for number, line in list(enumerate(self.document.lines[: last + 1]))[-3:]:
+            for pattern, advice in _CAUSES.items():
+                if cause := re.search(pattern, line):
+                    where, hint = Position(number, cause.start()), advice
         message = " ".join(filter(None, ["not valid YAML:", error.problem, error.context]))
         self._refuse("syntax", where, message, hint)
 

@@ -74,6 +74,10 @@ class _KeyCheck:
             self.findings.add("warning", "retired-key", path, message, f"remove it; {MIGRATE}")
             self.findings.edits.append(Edit("remove", path))
             return
+        if hidden := next((c for c in str(key) if not c.isprintable() and not c.isascii()), None):
+            message = f"this key holds the invisible character U+{ord(hidden):04X}"
+            self.findings.add("error", "misspelt-key", path, message, "retype the line, with plain spaces")
+            return
         if home := self._home(key, parent):
             self._misplaced(section, path, home)
             return

@@ -70,7 +70,7 @@ def _stray_tabs(document: Document) -> list[Diagnostic]:
         if "\t" in document.text and len(document.text) < MAX_BYTES // 10:
             list(yaml.scan(document.text, yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:
-        where = error.problem_mark and Position(error.problem_mark.line, error.problem_mark.column)
+        where = Position(error.problem_mark.line, error.problem_mark.column) if error.problem_mark else None
         return [
             document.diagnostic_at("warning", "truss-spelling", where, "Truss refuses tabs", "use spaces")
         ]

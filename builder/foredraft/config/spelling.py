@@ -71,10 +71,14 @@ def _respell(value: Any, kind: Kind, path: KeyPath, findings: Findings) -> Any:
         return value
     if meant is not value and not _truss_takes(value, kind, path):
         is_secret = path[0] == "secrets"
-        written = "the value" if is_secret else shown(json.dumps(value) if typed is None else typed)
+        written = shown(value if typed is None else typed, path)
+        message = f"Truss refuses {written} as it is spelt here"
+        if isinstance(value, str) != isinstance(meant, str):
+            message = f"Truss {'reads' if isinstance(value, str) else 'does not read'} {written} as text"
+            message += ", and refuses it"
         wanted = json.dumps(meant) if kind.type is not str or typed else meant
         hint = "put it in quotes" if is_secret else f"write {shown(f'{key}: {wanted}')}"
-        findings.add("warning", "truss-spelling", path, f"Truss refuses {written} as it is spelt here", hint)
+        findings.add("warning", "truss-spelling", path, message, hint)
         findings.edits.append(Edit("set", path, meant))
     return meant
 

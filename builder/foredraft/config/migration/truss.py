@@ -15,6 +15,7 @@ from foredraft.config.loading import has_old_layout, interpret
 from foredraft.config.migration.editing import apply
 from foredraft.config.model import V2_NAMES
 from foredraft.config.trt_llm import DECODER_ALIASES
+from foredraft_runtime.errors import ForedraftError
 
 BUILD = ("trt_llm", "build")
 SPECULATOR = (*BUILD, "speculator")
@@ -51,6 +52,8 @@ def _edits(document: Document) -> Iterator[Edit]:
     )
     findings = Findings(scratch)
     reading = interpret(findings)
+    if findings.is_full:
+        raise ForedraftError("the file has too many problems to migrate", "`foredraft check` lists the first")
     # An edit under a misspelt key waits until the user has put that key right.
     yield from (edit for edit in findings.edits if edit.path in document.places)
     for found in reading.diagnostics:
