@@ -108,9 +108,12 @@ def compare(
         backend = engine.manifest.backend if engine.manifest else None
         if engine.settings.sampling_defaults.get("acceptance") == "rejection":
             logger.warning("checking the `coupled` rule: `rejection` keeps the distribution, not the text")
-        # Only `cpu` promises the same bits.
-        params = replace(params, logprobs=0 if backend in (None, "cpu") else None)
-        decodings = {"greedy": replace(params, temperature=0), "seeded": params}
+        # On `trtllm`, asking for log-probabilities hands the draw to our sampler. Seeded runs need that, to
+        # have the same noise on both sides. Greedy runs are left to the library, as they are when serving.
+        decodings = {
+            "greedy": replace(params, temperature=0, logprobs=None if backend == "trtllm" else 0),
+            "seeded": replace(params, logprobs=0),
+        }
         runs = {
             (name, True, batched): _run(engine, prompts, name, options, speculate=True, batched=batched)
             for name, options in decodings.items()
@@ -193,9 +196,10 @@ def _first_difference(
     engine: Engine, prompt: Prompt, params: SamplingParams, reference: Result, result: Result
 ) -> Difference | None:
     pairs: list[tuple[Token | None, Token | None]] = list(zip_longest(reference.tokens, result.tokens))
-    # A changed token matters more than an earlier change in the last bits.
+    # A changed token matters more than an earlier change in the last bits, which only `cpu` promises.
     changed = [i for i, (a, b) in enumerate(pairs) if a is None or b is None or a.id != b.id]
-    changed = changed or [i for i, (a, b) in enumerate(pairs) if a and b and a.logprob != b.logprob]
+    if not changed and (engine.manifest is None or engine.manifest.backend == "cpu"):
+        changed = [i for i, (a, b) in enumerate(pairs) if a and b and a.logprob != b.logprob]
     if not changed:
         return None
     position = changed[0]
@@ -219,8 +223,7 @@ def _first_difference(
     if expected.id == actual.id:
         return replace(difference, logprob_error=(actual.logprob or 0.0) - (expected.logprob or 0.0))
     margin = _logit_margin(engine, [*reference.prompt_ids, *shared_ids], expected.id, actual.id)
-    is_our_noise = engine.manifest is None or engine.manifest.backend != "trtllm"
-    if margin is None or not params.temperature or not is_our_noise:
+    if margin is None or not params.temperature:
         return replace(difference, logit_margin=margin)
     noise = Noise.for_sequence(params.seed or 0, 0).fork(position).gumbel(np.array([expected.id, actual.id]))
     noisy_margin = margin / params.temperature + float(noise[0] - noise[1])

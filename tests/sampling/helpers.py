@@ -21,7 +21,7 @@ _WHIMS = np.random.default_rng(1).standard_normal((251, 320)).astype(np.float32)
 def rich_row(context, whim=0.7):
     """Mostly a matter of the last token, and partly of the whole context. Padding would win if allowed."""
     row = _HABITS[context[-1]] + np.float32(whim) * _WHIMS[zlib.crc32(array("i", context).tobytes()) % 251]
-    row[NUM_TOKENS:] = 30
+    row[NUM_TOKENS + 1] = 30
     return row
 
 

@@ -13,6 +13,10 @@ from tests.sampling.helpers import RowRunner, public_engine, rich_row
 from tests.support.tiny import write_checkpoint
 
 
+def rough_row(context):
+    return rich_row(context, whim=-2)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("model"))
@@ -23,7 +27,7 @@ def run(folder, monkeypatch):
     """The command, over the real engine with toy models. SOURCE is the speculator."""
 
     def load(source, backend, overrides, *, speculate):
-        return public_engine(folder, source if speculate and source != "none" else None)
+        return public_engine(folder, source if speculate and source != "none" else None, draft=rough_row)
 
     monkeypatch.setattr("foredraft.cli.verify.load_engine", load)
     return lambda *args: CliRunner().invoke(main, ["verify", *args, "--max-tokens", "16"])
@@ -35,7 +39,7 @@ def lossy(monkeypatch):
 
     def lenient(draft, logits, *rest):
         logits = logits.copy()
-        if len(draft) and logits[0, draft.token_ids[0]] > logits[0, :259].max() - 2:
+        if len(draft) and logits[0, draft.token_ids[0]] > logits[0, :259].max() - 4:
             logits[0, draft.token_ids[0]] += 100
         return verify(draft, logits, *rest)
 
@@ -47,6 +51,12 @@ def test_a_sound_engine_passes(run):
     assert result.exit_code == 0
     assert result.stdout.count("  identical") == 6
     assert "IDENTICAL: speculation changed nothing" in result.stdout
+
+
+def test_a_run_without_accepted_drafts_is_pointed_out(run, monkeypatch):
+    assert "shows little" not in run("draft_model").stdout
+    monkeypatch.setattr(core.EngineCore, "_draft", lambda *args: [])
+    assert "shows little" in run("draft_model").stdout
 
 
 def test_a_lossy_verifier_is_caught(run, lossy):
@@ -61,7 +71,7 @@ def test_a_lossy_verifier_is_caught(run, lossy):
 
 def test_the_position_and_margin_are_the_models_own(folder, lossy):
     prompts = ["one", "two", "three", "four"]
-    with public_engine(folder, "draft_model") as engine:
+    with public_engine(folder, "draft_model", draft=rough_row) as engine:
         report = verify_engine(engine, prompts, max_tokens=32)
         difference = next(d for d in report.comparisons[0].differences if d.logit_margin)
         plain = engine.chat(

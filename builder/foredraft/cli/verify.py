@@ -96,10 +96,10 @@ def _lines(report: VerifyReport) -> Iterator[str]:
             yield "The `cpu` back end promises the same bits, so this is a fault."
         else:
             yield "On this back end rounding can flip a near tie. A margin far from 0 is a fault."
-    elif report.accepted_tokens:
-        yield f"IDENTICAL: speculation changed nothing, with {report.accepted_tokens} draft tokens accepted"
-    else:
-        yield "IDENTICAL, but no draft token was accepted, so this shows little"
+        return
+    yield f"IDENTICAL: speculation changed nothing, with {report.accepted_tokens} draft tokens accepted"
+    if any(run.speculative and not run.accepted_tokens for run in report.comparisons):
+        yield "A speculative run that accepted no draft token shows little."
         yield "Try your own `--prompts`, a larger `--max-tokens`, or `--set speculation.adaptive=false`."
 
 

@@ -1,0 +1,43 @@
+"""The same promises on built engines, with the real kernels."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from foredraft.cli.main import main
+from foredraft_runtime.api import Engine
+from foredraft_runtime.speculation.errors import VocabMismatch
+from tests.support.engines import build_engine, write_config
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.parametrize("speculator", ["draft", "lookahead", "suffix"])
+def test_verify_passes_on_a_config(tmp_path, speculator):
+    defaults = {"top_p": 0.9, "top_k": 4, "frequency_penalty": -0.3, "n": 2, "acceptance": "rejection"}
+    config = write_config(tmp_path, speculator, settings={"sampling": defaults, "adaptive": False})
+    result = CliRunner().invoke(main, ["verify", str(config), "--max-tokens", "24", "--format", "json"])
+    assert result.exit_code == 0, result.output
+    comparisons = json.loads(result.stdout)["comparisons"]
+    assert all((run["accepted_tokens"] > 0) == run["speculative"] for run in comparisons)
+    assert "checking the `coupled` rule" in result.stderr
+
+
+def test_a_draft_with_other_token_ids_is_refused_at_load(tmp_path):
+    directory = build_engine(tmp_path, "draft")
+    path = directory / "draft" / "tokenizer.json"
+    swapped = path.read_text().replace('"(": 10', '"(": 11').replace('")": 11', '")": 10')
+    path.unlink()  # it may be a link into the build cache
+    path.write_text(swapped)
+    with pytest.raises(VocabMismatch, match="id 10") as caught:
+        Engine.load(directory)
+    assert (caught.value.token_id, caught.value.target_size, caught.value.draft_size) == (10, 259, 259)
+
+
+@pytest.mark.parametrize("name", ["own_sampler.py", "own_drafter.py"])
+def test_the_examples_run(tmp_path, capsys, name):
+    runpy.run_path(str(EXAMPLES / name))["main"](str(write_config(tmp_path, "draft")))
+    assert capsys.readouterr().out.endswith("same as plain decoding: True\n")
