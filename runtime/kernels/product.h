@@ -77,22 +77,25 @@ __attribute__((noinline)) void multiply_tile(const uint8_t* weights, const uint8
   UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kTileVectors; v++)
     sums[r][v] = is_first ? Sum{} : load<Sum>(results + r * kPanelOutputs + v * kLanes);
   const uint8_t* next_inputs = inputs + kRows * kChunkBytes<Dot>;
-  for (const uint8_t* end = weights + num_lines * kLineBytes; weights < end;) {
-    fetcher.step();
-    UNROLL for (int half = 0; half < 2; half++) {
-      if constexpr (kRows > 4) {
-        prefetch_near(next_inputs);
-        next_inputs += kRows * Dot::kInputBytes;
-      }
-      decltype(Dot::weights(weights)) w[kTileVectors];
-      UNROLL for (int v = 0; v < kTileVectors; v++) w[v] = Dot::weights(weights + v * VECTOR_BYTES);
-      UNROLL for (int r = 0; r < kRows; r++) {
-        auto x = Dot::inputs(inputs + r * kChunkBytes<Dot>);
-        UNROLL for (int v = 0; v < kTileVectors; v++) sums[r][v] = Dot::add(sums[r][v], w[v], x);
-      }
-      weights += kLineBytes, inputs += Dot::kInputBytes;
+  auto multiply_line = [&]() __attribute__((always_inline)) {
+    if constexpr (kRows > 4) {
+      prefetch_near(next_inputs);
+      next_inputs += kRows * Dot::kInputBytes;
     }
-  }
+    decltype(Dot::weights(weights)) w[kTileVectors];
+    UNROLL for (int v = 0; v < kTileVectors; v++) w[v] = Dot::weights(weights + v * VECTOR_BYTES);
+    UNROLL for (int r = 0; r < kRows; r++) {
+      auto x = Dot::inputs(inputs + r * kChunkBytes<Dot>);
+      UNROLL for (int v = 0; v < kTileVectors; v++) sums[r][v] = Dot::add(sums[r][v], w[v], x);
+    }
+    weights += kLineBytes, inputs += Dot::kInputBytes;
+  };
+  const uint8_t* end = weights + num_lines * kLineBytes;
+  do {
+    fetcher.step();
+    multiply_line();
+    multiply_line();
+  } while (weights < end);
   UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kTileVectors; v++)
     store(results + r * kPanelOutputs + v * kLanes, sums[r][v]);
 }

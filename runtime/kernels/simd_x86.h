@@ -32,7 +32,7 @@ struct Int8Dot {
   static INLINE Words inputs(const uint8_t* from) { return splat_word(from); }
   // Assembly, because GCC copies the accumulator around the intrinsic.
   static INLINE Sum add(Sum sum, Words w, Words x) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
     return sum;
   }
 };
@@ -44,7 +44,7 @@ struct NativeBf16Dot {
   static INLINE Words weights(const uint8_t* from) { return load<Words>(from); }
   static INLINE Words inputs(const uint8_t* from) { return splat_word(from); }
   static INLINE Sum add(Sum sum, Words w, Words x) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
     return sum;
   }
 };
@@ -85,7 +85,7 @@ struct Int8Dot {
   static INLINE Sum add(Sum sum, Weights w, Words x) {
     __m256i pairs = _mm256_maddubs_epi16(w.magnitudes, _mm256_sign_epi8(__m256i(x), w.signs));
     // Assembly, because GCC would reorder the additions and run out of registers.
-    asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+    asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
     return sum;
   }
 };
