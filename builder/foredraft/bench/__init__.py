@@ -1,0 +1,1 @@
+"""Measures speed on the user's prompts, in this process or over HTTP."""
