@@ -28,7 +28,9 @@ def pair_plan(pair):
     return plan(pair[0], backend="cpu", speculator=draft(pair[1]))
 
 
-def test_different_padding_is_fine(pair):
+def test_different_padding_and_layout_are_fine(pair):
+    assert pair_plan(pair).findings == ()
+    edit_tokenizer(pair[1], lambda document: document.update(decoder=None))
     assert pair_plan(pair).findings == ()
 
 
@@ -51,8 +53,10 @@ def test_a_renamed_special_token_is_only_a_note(pair):
     assert codes(pair_plan(pair)) == {"draft-vocabulary": "note"}
 
 
-def test_without_a_tokenizer_the_skipped_comparison_is_reported(pair):
-    (pair[1] / "tokenizer.json").unlink()
+@pytest.mark.parametrize("content", [None, "", "[1]", '{"model": {"vocab": 3}}'])
+def test_without_a_readable_tokenizer_the_skipped_comparison_is_reported(pair, content):
+    path = pair[1] / "tokenizer.json"
+    path.unlink() if content is None else path.write_text(content)
     assert "token ids" in finding(pair_plan(pair), "checks-skipped").message
 
 

@@ -73,14 +73,21 @@ def gather_facts(config: Config, offline: bool = False, folders: Mapping[str, Pa
         elif role == "target" and (repository is None or "model_path" in config.patch_kwargs):
             found[role] = Gap("its weights are supplied at deployment, not by `checkpoint_repository`")
         elif repository:
-            found[role] = find_facts(repository, config.folder, offline=offline, with_vocabulary=has_draft)
+            found[role] = find_facts(
+                repository, config.folder, offline=offline, with_vocabulary=has_draft, secrets=config.secrets
+            )
     facts = {role: result for role, result in found.items() if isinstance(result, ModelFacts)}
     gaps = {role: result for role, result in found.items() if isinstance(result, Gap)}
     return Facts(facts.get("target"), facts.get("draft"), gaps)
 
 
 def find_facts(
-    repository: CheckpointRepository, base_dir: Path, *, offline: bool, with_vocabulary: bool = False
+    repository: CheckpointRepository,
+    base_dir: Path,
+    *,
+    offline: bool,
+    with_vocabulary: bool = False,
+    secrets: Mapping[str, str | None] | None = None,
 ) -> ModelFacts | Gap:
     name = redact(repository.repo)
     if repository.source == "LOCAL":
@@ -93,7 +100,7 @@ def find_facts(
         from foredraft.checkpoints import fetch
 
         try:
-            folder = fetch(repository, base_dir, weights=False, offline=False).folder
+            folder = fetch(repository, base_dir, weights=False, secrets=secrets).folder
         except ForedraftError as error:
             gap = Gap(error.message, error.hint)
     is_hub = repository.source == "HF"

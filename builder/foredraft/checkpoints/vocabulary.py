@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """A tokenizer's tokens by id or, for a model of the shipped table, only the name of its family."""
+    """A tokenizer's file or, for a model of the shipped table, only the name of its family."""
 
-    tokens: dict[int, str] = field(default_factory=dict, repr=False)
-    # Ids of special and other added tokens, which fine-tunes often rename.
-    added_ids: frozenset[int] = field(default=frozenset(), repr=False)
+    # Left unparsed: most pairs have the very same file, and parsing it would be most of a check's time.
+    content: bytes = field(default=b"", repr=False)
     family: str | None = None
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    by_id: dict[int, str]
+    # Special and other added tokens, which fine-tunes often rename.
+    added_ids: frozenset[int]
 
 
 @dataclass(frozen=True)
@@ -27,25 +34,35 @@ class Comparison:
 
 def read_vocabulary(folder: Path) -> Vocabulary | None:
     """`None` if the folder has no readable `tokenizer.json` or `vocab.json`."""
+    for path in (folder / "tokenizer.json", folder / "vocab.json"):
+        with contextlib.suppress(OSError):
+            if path.is_file():
+                return Vocabulary(path.read_bytes())
+    return None
+
+
+def _parse(content: bytes) -> _Tokens | None:
     try:
-        if (folder / "tokenizer.json").is_file():
-            document = json.loads((folder / "tokenizer.json").read_bytes())
-            listed, added_tokens = document["model"]["vocab"], document.get("added_tokens") or []
-        else:
-            listed, added_tokens = json.loads((folder / "vocab.json").read_bytes()), []
+        listed = json.loads(content)
+        added_tokens: list[dict[str, Any]] = []
+        if isinstance(listed.get("model"), dict):
+            listed, added_tokens = listed["model"]["vocab"], listed.get("added_tokens") or []
         if isinstance(listed, dict):
             tokens = {int(token_id): token for token, token_id in listed.items()}
         else:  # A unigram model lists (token, score) in order of id.
             tokens = {token_id: str(entry[0]) for token_id, entry in enumerate(listed)}
         added = {int(entry["id"]): str(entry["content"]) for entry in added_tokens}
-    except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
         return None
-    return Vocabulary(tokens | added, frozenset(added)) if tokens else None
+    return _Tokens(tokens | added, frozenset(added)) if tokens else None
 
 
 def compare_vocabularies(target: Vocabulary | None, draft: Vocabulary | None) -> Comparison:
-    if target and draft and target.tokens and draft.tokens:
-        return _compare_tokens(target, draft)
+    if target and draft and target.content and draft.content:
+        if target.content == draft.content:
+            return Comparison("same")
+        if (ours := _parse(target.content)) and (theirs := _parse(draft.content)):
+            return _compare_tokens(ours, theirs)
     if target and draft and target.family and draft.family:
         if target.family == draft.family:
             return Comparison("same")
@@ -53,21 +70,19 @@ def compare_vocabularies(target: Vocabulary | None, draft: Vocabulary | None) ->
     return Comparison("unknown")
 
 
-def _compare_tokens(target: Vocabulary, draft: Vocabulary) -> Comparison:
-    if target.tokens == draft.tokens:
+def _compare_tokens(target: _Tokens, draft: _Tokens) -> Comparison:
+    if target.by_id == draft.by_id:
         return Comparison("same")
-    common_ids = sorted(target.tokens.keys() & draft.tokens.keys())
-    changed_ids = [i for i in common_ids if target.tokens[i] != draft.tokens[i]]
+    common_ids = sorted(target.by_id.keys() & draft.by_id.keys())
+    changed_ids = [i for i in common_ids if target.by_id[i] != draft.by_id[i]]
     added_ids = target.added_ids | draft.added_ids
     ordinary_ids = [i for i in changed_ids if i not in added_ids]
     if changed_ids:
         first = (ordinary_ids or changed_ids)[0]
         detail = (
-            f"id {first} is {target.tokens[first]!r} in the target and {draft.tokens[first]!r} in the draft"
+            f"id {first} is {target.by_id[first]!r} in the target and {draft.by_id[first]!r} in the draft"
         )
         if len(changed_ids) > 1:
             detail += f" ({len(changed_ids):,} ids differ)"
         return Comparison("different" if ordinary_ids else "close", detail)
-    return Comparison(
-        "close", f"the target has {len(target.tokens):,} tokens, the draft {len(draft.tokens):,}"
-    )
+    return Comparison("close", f"the target has {len(target.by_id):,} tokens, the draft {len(draft.by_id):,}")
