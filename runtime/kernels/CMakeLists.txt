@@ -1,6 +1,13 @@
 cmake_minimum_required(VERSION 3.18)
 project(foredraft LANGUAGES NONE)
 
+# `foredraft package` passes the sources on, so a wheel keeps those that are not Python.
+if(SKBUILD_STATE STREQUAL "wheel")
+  set(carried foredraft/packaging/carried)
+  install(DIRECTORY ./ DESTINATION ${carried}/runtime/kernels)
+  install(FILES ../../pyproject.toml ../../README.md DESTINATION ${carried})
+endif()
+
 # Without the extension the package still installs, and every back end but `cpu` works.
 include(CheckLanguage)
 if(NOT CMAKE_CXX_COMPILER)
