@@ -162,6 +162,7 @@ def soak(source: Path, args: argparse.Namespace) -> dict[str, Any]:
         checks = {
             "only_expected_outcomes": set(outcomes) <= {"equal", "cancelled", "refused"},
             "no_5xx": not any(name.startswith("http_responses_total:5") for name in now),
+            "pool_was_tight": now["preemptions_total"] > 0 or args.policy == "guaranteed_no_evict",
             "all_blocks_free": not held,
             "memory_flat": growth <= args.growth_mb,
             "clean_exit": process.returncode == 0 and "Traceback" not in process.read_log(),
@@ -184,7 +185,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--cases", type=int, default=300, help="distinct requests, each also run alone")
-    parser.add_argument("--pool-tokens", type=int, default=2048)
+    parser.add_argument("--pool-tokens", type=int, default=768)
     parser.add_argument(
         "--policy", choices=["max_utilization", "guaranteed_no_evict"], default="max_utilization"
     )

@@ -96,6 +96,12 @@ def test_run_streams_the_answer_and_reports_on_stderr(config, engine):
     assert float(rates[0]) > float(rates[1]) == 1
 
 
+def test_run_gives_each_notice_once(tmp_path):
+    config = write_config(tmp_path, build={"quantization_type": "fp8_kv"})
+    for source in (config, build(config)):
+        assert run(source, "Hi", *FLAGS).stderr.count("has no `fp8_kv`") == 1
+
+
 def test_run_passes_on_its_options(directory, engine):
     system = {"role": "system", "content": "Be brief"}
     expected = engine.chat([system, *say("Hi")], temperature=0.9, seed=4, max_tokens=9, top_k=3).text

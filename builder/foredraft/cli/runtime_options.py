@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from contextlib import suppress
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -56,8 +58,27 @@ def load_engine(source: str, backend: str, overrides: dict[str, Any], *, specula
 
     # A mistyped setting should not cost a build.
     apply_overrides(RuntimeSettings(max_seq_len=2), overrides)
-    directory = engine_for(source, backend=backend)
     if not speculate:
         # The draft model is then not loaded, and its memory goes to the KV cache.
         overrides = overrides | {"speculation": {"mode": "none"}}
-    return Engine.load(directory, **overrides)
+    with _each_warning_once():
+        return Engine.load(engine_for(source, backend=backend), **overrides)
+
+
+@contextmanager
+def _each_warning_once() -> Iterator[None]:
+    """The plan reports a config's notices, and the engine's manifest holds the same ones."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        is_repeat = record.levelno == logging.WARNING and message in seen
+        seen.add(message)
+        return not is_repeat
+
+    logger = logging.getLogger("foredraft")
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
