@@ -17,16 +17,19 @@ MIN_SHARED_BYTES = 2**20
 _TOP_LEVEL = {MANIFEST_NAME, "target", "draft", "lora"}
 
 
+def share_file(source: Path, destination: Path) -> None:
+    """Copy a file. Weights become hard links where the disk allows: real files that take no more room."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    if source.stat().st_size >= MIN_SHARED_BYTES and source.suffix != ".json":
+        with suppress(OSError):
+            os.link(source.resolve(), destination)
+    if not destination.exists():
+        shutil.copyfile(source, destination)
+
+
 def share_files(source: Path, destination: Path) -> None:
-    """Copy a tree. Weights become hard links where the disk allows: real files that take no more room."""
-    for name, size in files_under(source).items():
-        original, copy = (source / name).resolve(), destination / name
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        if size >= MIN_SHARED_BYTES and copy.suffix != ".json":
-            with suppress(OSError):
-                os.link(original, copy)
-        if not copy.exists():
-            shutil.copyfile(original, copy)
+    for name in files_under(source):
+        share_file(source / name, destination / name)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -40,6 +40,8 @@ class Checkpoint:
     identity: str
     # The hub's commit, or an archive's SHA-256.
     revision: str | None = None
+    # Whether the hub said that anyone may download it.
+    is_public: bool = False
 
 
 def small_files(names: Iterable[str]) -> list[str]:

@@ -65,7 +65,7 @@ def _download(repository: CheckpointRepository, weights: bool, token: str | None
     if missing := [glob.escape(name) for name in wanted if not (folder / name).is_file()]:
         logger.info("Downloading %s at %s", repo, commit[:8])
         snapshot_download(repo, revision=commit, token=token, allow_patterns=missing)
-    return Checkpoint(folder, commit, commit)
+    return Checkpoint(folder, commit, commit, is_public=not (info.gated or info.private))
 
 
 def _remember_commit(reference: Path, commit: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +16,12 @@ if TYPE_CHECKING:
 SECRETS_FOLDER = Path("/secrets")
 VARIABLE_PREFIX = "TRUSS_SECRET_"
 HUB_SECRET = "hf_access_token"
+
+# The query parameters of signed links to S3, Cloud Storage, Azure and CloudFront, and plain tokens.
+_SIGNING = re.compile(
+    r"(?i)x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
+    r"|sig|s[vepr]|st|spr|sip|ss|srt|si|sk(oid|tid|t|e|s|v)|.*(token|secret|password|api_?key)|auth"
+)
 
 Secrets = Mapping[str, str | None]
 
@@ -43,6 +50,13 @@ def store_secret(repository: CheckpointRepository, written: Secrets) -> str | No
 
 def archive_secret(repository: CheckpointRepository, written: Secrets) -> str | None:
     return _as_header(store_secret(repository, written), repository)
+
+
+def unsigned(url: str) -> str:
+    """`url` without its password and signature, but with any query that names the file."""
+    address, _, query = re.sub(r"(?<=://)[^/]*@", "", url).partition("#")[0].partition("?")
+    kept = [pair for pair in query.split("&") if pair and not _SIGNING.fullmatch(pair.partition("=")[0])]
+    return f"{address}?{'&'.join(kept)}" if kept else address
 
 
 def where_to_put(name: str) -> str:

@@ -1,0 +1,60 @@
+"""Turns a checked config into a folder that a platform deploys unedited."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from foredraft_runtime.errors import ForedraftError
+
+if TYPE_CHECKING:
+    from foredraft.config import Config
+
+__all__ = ["TARGETS", "package"]
+
+# The module of each target. Its `files(config, options)` returns the package's contents.
+_MODULES = {
+    "truss": "truss",
+    "baseten": "baseten",
+    "docker": "container",
+    "kubernetes": "kubernetes",
+    "sagemaker": "sagemaker",
+    "vertex": "vertex",
+    "ray": "ray_serve",
+}
+TARGETS = tuple(_MODULES)
+
+
+def package(
+    config: Config | str | os.PathLike[str],
+    target: str,
+    output: str | os.PathLike[str],
+    *,
+    backend: str | None = None,
+    engine: str | os.PathLike[str] | None = None,
+    image: str | None = None,
+    min_replicas: int | None = None,
+    max_replicas: int | None = None,
+    offline: bool = False,
+) -> Path:
+    """Write the package for `target` to the folder `output`, and return that folder.
+
+    `engine` is an engine directory built from this config, to ship in place of building one there.
+    `image` is the name under which the image will be pushed.
+    """
+    from foredraft.config import Config, load_config
+    from foredraft.packaging.files import checked_output, write_package
+    from foredraft.packaging.options import Options
+
+    if target not in _MODULES:
+        raise ForedraftError(f"`{target}` is not a target", f"use one of {', '.join(TARGETS)}")
+    prebuilt = None if engine is None else Path(engine)
+    options = Options(target, backend, prebuilt, image, min_replicas, max_replicas, offline)
+    destination = checked_output(output)
+    loaded = config if isinstance(config, Config) else load_config(Path(config))
+    write_package(
+        importlib.import_module(f"{__name__}.{_MODULES[target]}").files(loaded, options), destination
+    )
+    return destination

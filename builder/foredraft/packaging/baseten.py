@@ -1,0 +1,93 @@
+"""`--target baseten`: a plain config for Baseten's hosted builder, or all that this builder refuses."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from foredraft.checks import diagnose, require_valid
+from foredraft.checks.gpu import INTEGER_TYPES
+from foredraft.config import Config, config_from_dict
+from foredraft.packaging.files import Files, as_yaml, render
+from foredraft.packaging.options import Options
+from foredraft.packaging.portable import repository_sections
+from foredraft.packaging.secrecy import is_signed, require_no_secrets, split_environment
+from foredraft_runtime.errors import ForedraftError
+
+logger = logging.getLogger("foredraft")
+
+_RENAMED_MODELS = ("llama", "qwen", "mistral", "deepseek", "palmyra")
+_NEEDS_FILES = ("requirements_file", "external_package_dirs")
+
+
+def files(config: Config, options: Options) -> Files:
+    document = config.to_dict()
+    if refusals := list(_refusals(config, document)):
+        raise ForedraftError(
+            "Baseten's hosted builder refuses this config:" + "".join(f"\n  {line}" for line in refusals),
+            "change these, or use `--target truss`, which runs Foredraft's server on Baseten instead",
+        )
+    require_valid(config, "trtllm", options.offline)
+    _respell(config, document)
+    _leave_out(config, document)
+    require_no_secrets(document)
+    # Loading respelled what it could. Whatever Truss still refuses needs the user's choice.
+    _require_accepted(config, document)
+    return {
+        "config.yaml": as_yaml(document),
+        "README.md": render("baseten.md", has_secrets=bool(config.secrets)),
+    }
+
+
+def _refusals(config: Config, document: dict[str, Any]) -> Iterator[str]:
+    build = config.build
+    if not config.resources.gpu:
+        yield "it builds for GPUs only, and `resources.accelerator` names none"
+    if config.speculator and config.speculator.uses_draft_model:
+        yield "`DRAFT_TOKENS_EXTERNAL` is discontinued there; it takes `LOOKAHEAD_DECODING`"
+    if build.quantization_type in INTEGER_TYPES:
+        yield f"`{build.quantization_type}` is a legacy type there; it takes `no_quant`, `fp8` and `fp4`"
+    if config.stack == "v1" and (config.resources.node_count or 1) > 1:
+        yield "several nodes need `inference_stack: v2`"
+    for place, section in repository_sections(document):
+        if section["source"] == "LOCAL":
+            yield f"it cannot read the `LOCAL` folder of the {place}"
+        elif is_signed(section["repo"]):
+            yield f"it needs the signed address of the {place} in the config, and packages hold no secrets"
+
+
+def _respell(config: Config, document: dict[str, Any]) -> None:
+    """Changes that Truss insists on, and that leave the meaning alone."""
+    build, speculator = document["trt_llm"]["build"], config.speculator
+    if build.get("base_model") in _RENAMED_MODELS:
+        build["base_model"] = "decoder"
+    if speculator and speculator.lookahead_ngram_size == 1 and not speculator.num_draft_tokens:
+        build["speculator"]["num_draft_tokens"] = speculator.max_draft_len
+    metadata = document.setdefault("model_metadata", {})
+    if not config.build.is_encoder and not metadata.get("tags"):
+        metadata["tags"] = ["openai-compatible"]
+    document.setdefault("model_name", "model")
+
+
+def _leave_out(config: Config, document: dict[str, Any]) -> None:
+    for key in document["model_metadata"].pop("foredraft", {}):
+        logger.warning("`model_metadata.foredraft.%s` has no effect on Baseten's own server", key)
+    environment, withheld = split_environment(config)
+    for name in withheld:
+        logger.warning("`%s` is left out of `environment_variables`, as it looks secret", name)
+    if "environment_variables" in document:
+        document["environment_variables"] = environment
+    if config.secrets:
+        document["secrets"] = dict.fromkeys(config.secrets)
+    for key in _NEEDS_FILES:
+        if document.pop(key, None):
+            logger.warning("`%s` is left out, as the package is the config alone", key)
+    if (config.folder / "model/model.py").is_file():
+        logger.warning("`model/model.py` is left out, as the package is the config alone")
+
+
+def _require_accepted(config: Config, document: dict[str, Any]) -> None:
+    found = diagnose(config_from_dict(document, config.folder), "trtllm", offline=True)
+    if refused := [item for item in found if item.code == "truss-refuses"]:
+        raise ForedraftError(refused[0].message, refused[0].hint)

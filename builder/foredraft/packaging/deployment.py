@@ -1,0 +1,201 @@
+"""What all targets that run our server share: the checked plan, the machine, and the `app` folder."""
+
+from __future__ import annotations
+
+import logging
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from foredraft.building.sources import repositories_of
+from foredraft.cache import digest
+from foredraft.checks import require_valid
+from foredraft.config import Config, redact
+from foredraft.packaging.files import Files, as_yaml, mark_of, render, under
+from foredraft.packaging.options import Options
+from foredraft.packaging.portable import Portable, make_portable
+from foredraft.packaging.secrecy import checked_names, split_environment
+from foredraft.packaging.source import source_archive
+from foredraft.plan import make_plan, require_runnable
+from foredraft.plan.trtllm import CHECKED_VERSION
+from foredraft.plan.types import Plan
+from foredraft_runtime.errors import ForedraftError
+from foredraft_runtime.manifest import MANIFEST_NAME, read_manifest
+
+logger = logging.getLogger("foredraft")
+
+NVIDIA_IMAGE = f"nvcr.io/nvidia/tensorrt-llm/release:{CHECKED_VERSION}"
+SLIM_IMAGE = "python:3.12.11-slim-bookworm"
+GIB = 2**30
+# Keys of Truss's own that change what a deployment holds or does.
+_TRUSS_KEYS = (
+    "base_image", "build", "build_commands", "docker_server", "external_data", "external_package_dirs",
+    "model_cache", "requirements", "requirements_file", "runtime", "system_packages", "training_checkpoints",
+    "weights",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Deployment:
+    config: Config
+    options: Options
+    plan: Plan
+    portable: Portable
+    # The folders `install` and `app`.
+    files: Files
+    secrets: list[str]
+    # Changes with anything in `files`.
+    version: str
+
+    @property
+    def name(self) -> str:
+        """Valid on every platform, with room for the suffixes that Kubernetes adds."""
+        written = self.config.model_name or "model"
+        name = re.sub("[^a-z0-9]+", "-", written.lower()).strip("-")
+        if not re.fullmatch("[a-z].{0,31}", name):
+            stem = name if name[:1].isalpha() else f"model-{name}"
+            name = f"{stem[:25].rstrip('-')}-{digest(written)[:6]}"
+        return name
+
+    @property
+    def image(self) -> str:
+        return self.options.image or f"{self.name}:{self.version}"
+
+    @property
+    def base_image(self) -> str:
+        return NVIDIA_IMAGE if self.plan.backend == "trtllm" else SLIM_IMAGE
+
+    @property
+    def system_packages(self) -> list[str]:
+        return ["g++"] if self.plan.backend == "cpu" else ["openssh-server"] * (self.num_nodes > 1)
+
+    @property
+    def builds_at_start(self) -> bool:
+        """No GPU is at hand while an image is built, and no training job's checkpoint either."""
+        is_late = self.plan.backend == "trtllm" or bool(self.portable.training_jobs)
+        return is_late and self.options.engine is None
+
+    @property
+    def builds_with_image(self) -> bool:
+        return not self.builds_at_start and self.options.engine is None
+
+    @property
+    def num_nodes(self) -> int:
+        return (self.config.resources.node_count or 1) if self.plan.backend == "trtllm" else 1
+
+    @property
+    def gpu(self) -> str | None:
+        return None if self.plan.backend == "cpu" else self.config.resources.gpu
+
+    @property
+    def num_gpus(self) -> int:
+        """On each node."""
+        if self.plan.backend == "trtllm":
+            return (self.config.resources.num_gpus or self.config.build.world_size) // self.num_nodes
+        return int(self.gpu is not None)
+
+    @property
+    def num_cpus(self) -> float:
+        """Truss's default of one core only picks an instance; here it would be taken literally."""
+        resources = self.config.resources
+        if "cpu" not in resources.model_fields_set:
+            return self.config.settings.num_threads or 4
+        return float(resources.cpu.rstrip("m")) / (1000 if resources.cpu.endswith("m") else 1)
+
+    @property
+    def memory_gib(self) -> int:
+        weights = self.weights_bytes // self.num_nodes
+        needed = math.ceil(1.3 * weights / GIB) + (16 if self.gpu else 3)
+        if "memory" not in self.config.resources.model_fields_set:
+            return needed
+        # On a GPU the figure in a Truss config only picks an instance, which then has far more.
+        return max(math.ceil(self.config.resources.memory_bytes / GIB), needed if self.gpu else 0)
+
+    @property
+    def weights_bytes(self) -> int:
+        """On all devices together; 0 where the models' shapes are unknown."""
+        memory = self.plan.memory
+        on_each = memory.weights_bytes + memory.draft_weights_bytes if memory else 0
+        return on_each * self.plan.target.parallelism.num_devices
+
+    def render(self, template: str, **values: Any) -> str:
+        return render(template, deployment=self, **values)
+
+
+def prepare(
+    config: Config, options: Options, *, extras: tuple[str, ...] = (), keeps: tuple[str, ...] = ()
+) -> Deployment:
+    """`extras` are the target's own, and `keeps` the Truss keys that it passes on."""
+    plan = _checked_plan(config, options)
+    for key in _TRUSS_KEYS:
+        if (config.model_extra or {}).get(key) and key not in keeps:
+            logger.warning("`%s` is not carried into a `%s` package", key, options.target)
+
+    portable = make_portable(config, plan.backend, options)
+    environment, withheld = split_environment(config)
+    for name in withheld:
+        logger.warning("the value of `%s` is left out; give it as the secret `%s`", name, name.lower())
+    secrets = checked_names({*config.secrets, *portable.secrets, *map(str.lower, withheld)})
+    wanted = sorted({*extras, *portable.extras, *["torch"] * (plan.backend == "torch")})
+    files: Files = {
+        "install/foredraft.tar.gz": source_archive(),
+        "install/install.sh": render("install.sh", backend=plan.backend, extras=wanted),
+        "app/config.yaml": as_yaml(portable.document),
+        "app/start.sh": render("start.sh", backend=plan.backend, environment=environment, withheld=withheld),
+    }
+    files |= under("app", portable.files)
+    if options.engine:
+        files |= under("app/engine", _engine_files(options.engine, config, plan))
+    version = digest({name: mark_of(content) for name, content in files.items()})[:10]
+    deployment = Deployment(config, options, plan, portable, files, secrets, version)
+    _check_nodes(deployment)
+    return deployment
+
+
+def _checked_plan(config: Config, options: Options) -> Plan:
+    backend = options.backend or (read_manifest(options.engine).backend if options.engine else None)
+    if backend is None and config.build.is_encoder and config.settings.backend == "auto":
+        backend = "torch"
+    plan = make_plan(config, backend, options.offline)
+    require_valid(config, plan.backend, options.offline)
+    require_runnable(plan)
+    for notice in plan.notices:
+        logger.warning("%s", notice)
+    return plan
+
+
+def _check_nodes(deployment: Deployment) -> None:
+    if deployment.num_nodes == 1:
+        return
+    if deployment.options.target != "kubernetes":
+        raise ForedraftError(
+            f"a `{deployment.options.target}` package runs each replica on one machine, "
+            f"but `resources.node_count` is {deployment.num_nodes}",
+            "use `--target kubernetes`",
+        )
+    if deployment.plan.flow != "pytorch":
+        raise ForedraftError(
+            "built engines run on one machine; only TensorRT-LLM's PyTorch flow spans several",
+            "set `trt_llm.inference_stack: v2`",
+        )
+
+
+def _engine_files(engine: Path, config: Config, plan: Plan) -> Files:
+    manifest = read_manifest(engine)
+    repositories = repositories_of(config)
+    built = {"target": manifest.target, "draft": manifest.draft}
+    expected = {
+        model.role: (redact(repositories[model.role].repo), model.weight_format) for model in plan.models
+    }
+    found = {role: (entry.repo, entry.weight_format) for role, entry in built.items() if entry}
+    if manifest.backend != plan.backend or found != expected:
+        raise ForedraftError(
+            f"the engine in `{engine}` was not built from this config for the `{plan.backend}` back end",
+            "build it with `foredraft build CONFIG -o DIR`",
+        )
+    ours, theirs = plan.runtime.model_dump(), manifest.runtime.model_dump()
+    if changed := [f"`{key}`" for key in ours if ours[key] != theirs[key]]:
+        logger.warning("the engine keeps the settings of its build, which differ in %s", ", ".join(changed))
+    return {name: engine / name for name in (MANIFEST_NAME, *manifest.files)}

@@ -1,0 +1,135 @@
+"""Rewrites a config so that it builds the same engine on another machine."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+from foredraft.checkpoints import fetch
+from foredraft.checkpoints.buckets import EXTRAS
+from foredraft.checkpoints.contents import build_files, list_files, small_files
+from foredraft.checkpoints.secrets import HUB_SECRET, unsigned
+from foredraft.config import CheckpointRepository, Config, redact
+from foredraft.packaging.files import Files
+from foredraft.packaging.options import Options
+from foredraft.packaging.secrecy import require_no_secrets
+from foredraft_runtime.errors import ForedraftError
+
+logger = logging.getLogger("foredraft")
+
+TRAINING_FOLDER = "/tmp/training_checkpoints"
+_PLAIN_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+
+
+@dataclass
+class Portable:
+    """The config, and what its checkpoints need where it is built."""
+
+    document: dict[str, Any]
+    # `LOCAL` checkpoints, by their place beside the config.
+    files: Files = field(default_factory=dict)
+    secrets: set[str] = field(default_factory=set)
+    extras: set[str] = field(default_factory=set)
+    # Baseten's `training_checkpoints.artifact_references`.
+    training_jobs: list[dict[str, Any]] = field(default_factory=list)
+
+
+def make_portable(config: Config, backend: str, options: Options) -> Portable:
+    written = config.to_dict()
+    settings = written.get("model_metadata", {}).get("foredraft", {}) | {"backend": backend}
+    document = {key: written[key] for key in ("model_name", "resources", "trt_llm") if key in written}
+    portable = Portable(document | {"model_metadata": {"foredraft": settings}})
+    for place, section in repository_sections(portable.document):
+        repository = CheckpointRepository.model_validate(section)
+        if repository.source == "REMOTE_URL":
+            section |= _without_signature(repository, place)
+        if options.engine is None:
+            section |= _relocated(repository, place, config, options, portable)
+            if section.get("runtime_secret_name"):
+                portable.secrets.add(section["runtime_secret_name"])
+    target = config.build.checkpoint_repository
+    name = PurePath(target.repo).name if target and target.source == "LOCAL" else None
+    if name and not config.runtime.served_model_name:
+        # The server would otherwise name the model after its new folder.
+        portable.document["trt_llm"].setdefault("runtime", {})["served_model_name"] = name
+    require_no_secrets(portable.document)
+    return portable
+
+
+def repository_sections(document: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each `checkpoint_repository` of a config's data, with a plain name for it."""
+    build = document["trt_llm"].get("build") or {}
+    speculator = build.get("speculator") or {}
+    sections = [
+        ("target", build.get("checkpoint_repository")),
+        ("draft", speculator.get("checkpoint_repository")),
+        ("draft-build", (speculator.get("build") or {}).get("checkpoint_repository")),
+        *((f"adapter-{i}", section) for i, section in enumerate((build.get("lora_adapters") or {}).values())),
+    ]
+    return ((place, section) for place, section in sections if section)
+
+
+def _relocated(
+    repository: CheckpointRepository, place: str, config: Config, options: Options, portable: Portable
+) -> dict[str, Any]:
+    """The keys of the repository that change."""
+    if repository.source in EXTRAS:
+        portable.extras.add(EXTRAS[repository.source])
+    elif repository.source == "HF":
+        return _pinned(repository, config, options, portable)
+    elif repository.source == "BASETEN_TRAINING":
+        return _from_training(repository, options, portable)
+    elif repository.source == "LOCAL":
+        folder = fetch(repository, config.folder).folder
+        names = list_files(folder)
+        for name in (*small_files(names), *build_files(names, folder)):
+            portable.files[f"checkpoints/{place}/{name}"] = folder / name
+        return {"repo": f"checkpoints/{place}"}
+    return {}
+
+
+def _pinned(
+    repository: CheckpointRepository, config: Config, options: Options, portable: Portable
+) -> dict[str, Any]:
+    try:
+        checkpoint = fetch(repository, config.folder, False, options.offline, secrets=config.secrets)
+    except ForedraftError as error:
+        portable.secrets.add(repository.runtime_secret_name)
+        if not re.fullmatch("[0-9a-f]{40}", repository.revision or ""):
+            logger.warning("the package cannot pin its model to a commit, as %s", error)
+        return {}
+    if not checkpoint.is_public:
+        portable.secrets.add(repository.runtime_secret_name)
+    return {"revision": checkpoint.revision}
+
+
+def _without_signature(repository: CheckpointRepository, place: str) -> dict[str, Any]:
+    address = unsigned(repository.repo)
+    if address == repository.repo:
+        return {}
+    name = repository.runtime_secret_name
+    name = f"{place.replace('-', '_')}_url" if name == HUB_SECRET else name
+    logger.warning(
+        "the signature of `%s` is left out; give the whole address as the secret `%s`", redact(address), name
+    )
+    return {"repo": address, "runtime_secret_name": name}
+
+
+def _from_training(repository: CheckpointRepository, options: Options, portable: Portable) -> dict[str, Any]:
+    job, name = repository.repo, repository.revision or ""
+    if options.target != "truss":
+        raise ForedraftError(
+            f"the training job `{job}` can be read only on Baseten",
+            "use `--target baseten` or `--target truss`, or download it and use `source: LOCAL`",
+        )
+    if not (_PLAIN_NAME.fullmatch(job) and _PLAIN_NAME.fullmatch(name)):
+        raise ForedraftError(
+            "a Truss needs a training job's id in `repo`, and its checkpoint's name in `revision`",
+            "write, for example, `revision: checkpoint-100`",
+        )
+    portable.training_jobs.append({"training_job_id": job, "paths": [f"rank-0/{name}/"]})
+    return {"source": "LOCAL", "repo": f"{TRAINING_FOLDER}/{job}/rank-0/{name}", "revision": None}

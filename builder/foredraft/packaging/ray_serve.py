@@ -1,0 +1,40 @@
+"""`--target ray`: a Ray Serve config for `foredraft.packaging.ray_app`, and what its nodes install."""
+
+from __future__ import annotations
+
+from foredraft.config import Config
+from foredraft.packaging.container import build_context
+from foredraft.packaging.deployment import prepare
+from foredraft.packaging.files import Files, as_yaml
+from foredraft.packaging.options import Options
+
+PORT = 8000
+
+
+def files(config: Config, options: Options) -> Files:
+    deployment = prepare(config, options, extras=("ray",))
+    batch, (fewest, most) = deployment.plan.runtime.max_batch_size, options.replicas
+    replica = {
+        "name": "Replica",
+        # A second batch waits in the replica, ready to join the first.
+        "max_ongoing_requests": 2 * batch,
+        "autoscaling_config": {
+            "min_replicas": fewest,
+            "max_replicas": most,
+            "target_ongoing_requests": max(1, batch // 2),
+        },
+        "graceful_shutdown_timeout_s": 60,
+        "ray_actor_options": {"num_cpus": deployment.num_cpus, "num_gpus": deployment.num_gpus},
+    }
+    application = {
+        "name": deployment.name,
+        "route_prefix": "/",
+        "import_path": "foredraft.packaging.ray_app:application",
+        "deployments": [replica],
+    }
+    document = {
+        "proxy_location": "EveryNode",
+        "http_options": {"host": "0.0.0.0", "port": PORT},
+        "applications": [application],
+    }
+    return build_context(deployment, serve_port=PORT) | {"serve.yaml": as_yaml(document)}
