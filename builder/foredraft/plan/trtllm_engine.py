@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from foredraft.plan.trtllm_steps import RECIPES, TOOL, calibration_flags, flags, lora_limits
 from foredraft.plan.trtllm_types import TOKENS_PER_BLOCK, Ledger, ModelTraits, Step
+from foredraft_runtime.backends.trtllm.options import MAX_BATCH_WITH_LOGITS, keeps_logits
 from foredraft_runtime.settings import RuntimeSettings, SpeculationSettings
 
 if TYPE_CHECKING:
@@ -94,6 +95,12 @@ def adjust(spec: EngineSpec, settings: RuntimeSettings, ledger: Ledger) -> Runti
     elif build.gather_all_token_logits:
         ledger.adjust("enable_prefix_reuse", False, "a reused prefix has no logits to gather")
         changes["enable_prefix_reuse"] = False
+    if not keeps_logits(settings.max_batch_size, draft_len > 0):
+        ledger.notice(
+            "build.max_batch_size",
+            f"above {MAX_BATCH_WITH_LOGITS} the engine keeps no logits, to save gigabytes, so requests for "
+            "logprobs, structured output or a logit bias are refused",
+        )
     if build.strongly_typed is False and "strongly_typed" in build.model_fields_set:
         ledger.notice("build.strongly_typed", "TensorRT-LLM builds every engine strongly typed")
     return settings.model_copy(update=changes)

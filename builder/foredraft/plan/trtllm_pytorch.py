@@ -168,7 +168,11 @@ def _speculation(extra: dict[str, Any], ledger: Ledger) -> SpeculationSettings:
         return SpeculationSettings(adaptive=False)
     kind, path = str(config.get("decoding_type")), f"{_PATCH}.speculative_config"
     if kind == "MTP":
-        config.setdefault("max_draft_len", config.setdefault("num_nextn_predict_layers", 1))
+        # Upstream takes the number of layers as the draft length.
+        layers = config.setdefault("num_nextn_predict_layers", config.get("max_draft_len", 1))
+        if config.setdefault("max_draft_len", layers) != layers:
+            ledger.notice(f"{path}.max_draft_len", f"MTP drafts one token for each of its {layers} layers")
+            config["max_draft_len"] = layers
     length = config.get("max_draft_len", 0 if kind == "AUTO" else None)
     if kind not in SPECULATIVE_OPTIONS and kind != "Eagle3":
         hint = f"set `decoding_type` to one of {', '.join(SPECULATIVE_OPTIONS)}"

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from foredraft_runtime.backends.trtllm.options import keeps_logits
+
 if TYPE_CHECKING:
     from foredraft.config import CheckpointRepository, Config
     from foredraft_runtime.settings import RuntimeSettings
@@ -91,6 +93,11 @@ class TrtllmPlan:
     @property
     def adapters(self) -> list[str]:
         return [name.removeprefix("lora/") for name in self.sources if name.startswith("lora/")]
+
+    @property
+    def keeps_generation_logits(self) -> bool:
+        is_speculative = self.settings.speculation.mode != "none"
+        return self.flow == "engine" and keeps_logits(self.settings.max_batch_size, is_speculative)
 
     @property
     def llm_args(self) -> dict[str, Any]:

@@ -56,10 +56,10 @@ _KNOWN = (
     (
         r"libmpi|MPI_Comm_spawn|MPI_ERR_SPAWN|not enough slots",
         "MPI could not start TensorRT-LLM's workers",
-        "install Open MPI (`libopenmpi-dev`), and start the command under `mpirun -n 1 --oversubscribe`",
+        "install Open MPI (`libopenmpi-dev`), and run the command under `mpirun -n 1 --oversubscribe`",
     ),
     (
-        r"ModuleNotFoundError|ImportError|undefined symbol|unrecognized arguments|unexpected keyword argument",
+        r"ModuleNotFoundError|ImportError|undefined symbol|unrecognized arguments|unexpected keyword",
         f"the installed TensorRT-LLM is incomplete, or differs from {CHECKED_VERSION}",
         INSTALL_HINT,
     ),

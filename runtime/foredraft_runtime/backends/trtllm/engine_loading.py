@@ -99,8 +99,7 @@ def load_engines(
         max_input_len=max_input_len(settings),
         max_running=settings.max_batch_size * facts.pipeline_size,
         has_prefix_reuse=settings.enable_prefix_reuse,
-        # A speculating engine reuses one logits buffer for all steps.
-        max_logit_rows=MAX_LOGIT_ROWS if facts.speculation == "none" else 1,
+        max_logit_rows=_logit_rows(settings, facts),
         max_draft_len=draft_len if is_on and facts.speculation == "draft_model" else 0,
         speculates_itself=is_on and facts.speculation == "lookahead",
     )
@@ -110,6 +109,12 @@ def load_engines(
     return Deployment(
         target_link, abilities, settings, list(adapters), draft_link, draft.facts.vocab_size, draft_max_len
     )
+
+
+def _logit_rows(settings: RuntimeSettings, facts: EngineFacts) -> int:
+    if facts.speculation != "none":
+        return 1  # such an engine reuses one logits buffer for all steps
+    return MAX_LOGIT_ROWS if options.keeps_logits(settings.max_batch_size, False) else 0
 
 
 def max_input_len(settings: RuntimeSettings) -> int:
@@ -195,7 +200,7 @@ def _executor_config(
         "kv_cache_config": api.KvCacheConfig(max_attention_window=windows, **kv_cache),
         "scheduler_config": api.SchedulerConfig(policy),
         "peft_cache_config": api.PeftCacheConfig(**options.peft_cache_options(settings)),
-        "gather_generation_logits": is_target,
+        "gather_generation_logits": is_target and _logit_rows(settings, facts) > 0,
         # Otherwise a pool too small for one sequence shortens the attention window, with only a warning.
         "fail_fast_on_attention_window_too_large": not is_probe,
     }

@@ -6,6 +6,7 @@ import atexit
 import logging
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from queue import SimpleQueue
 
@@ -113,11 +114,13 @@ class TrtllmExecutor:
         while not self._events.empty():
             if isinstance(event := self._events.get(), Generation):
                 self._handle(event)
-        for generation in [*self._running.values(), *self._waiting.values()]:
-            self._finish(generation, self.failure or "cancelled")
-        for link in (self._deployment.draft, self._deployment.target):
-            if link is not None:
-                link.close()
+        # Upstream may be past answering, and every listener must still hear of its end.
+        with ExitStack() as last_steps:
+            for link in (self._deployment.target, self._deployment.draft):
+                if link is not None:
+                    last_steps.callback(link.close)
+            for generation in [*self._waiting.values(), *self._running.values()]:
+                last_steps.callback(self._finish, generation, self.failure or "cancelled")
 
     def _handle(self, event: Event) -> None:
         if isinstance(event, Generation):
@@ -154,7 +157,7 @@ class TrtllmExecutor:
                 return
             self._running[generation.request] = self._waiting.pop(generation.request)
             if (name := generation.host_option) and not generation.can_draft:
-                self._report(f"requests with `{name}` are decoded without speculation, and more slowly")
+                self._report(f"this engine cannot apply `{name}` itself, so requests that set it run slower")
             try:
                 self._advance(generation)
             except Exception as error:
@@ -231,10 +234,6 @@ class TrtllmExecutor:
         if not (self._running.pop(request, None) or self._waiting.pop(request, None)):
             return
         self._counters.totals.num_cached_tokens += generation.stats.num_cached_tokens
-        if generation.call in self._in_flight:
-            _, link = self._in_flight.pop(generation.call)
-            if self.failure is None:
-                link.cancel(generation.call)
         try:
             if isinstance(outcome, Exception):
                 request.listener.on_error(outcome)
@@ -242,6 +241,10 @@ class TrtllmExecutor:
                 request.listener.on_finish(outcome, generation.stats)
         except Exception:
             log.exception("a request's listener failed")
+        if generation.call in self._in_flight:
+            _, link = self._in_flight.pop(generation.call)
+            if self.failure is None:
+                link.cancel(generation.call)
 
     def _report(self, message: str) -> None:
         if message not in self._reported and len(self._reported) < 100:

@@ -7,6 +7,7 @@ from itertools import takewhile
 
 from foredraft_runtime.backends.trtllm import routing
 from foredraft_runtime.backends.trtllm.calls import Call, Reply
+from foredraft_runtime.backends.trtllm.options import MAX_BATCH_WITH_LOGITS
 from foredraft_runtime.backends.trtllm.routing import Abilities
 from foredraft_runtime.errors import ForedraftError, InvalidRequest
 from foredraft_runtime.executor import FinishReason, Request, SequenceStats, Token
@@ -92,7 +93,7 @@ class Generation:
         return call
 
     def take(self, reply: Reply) -> tuple[int, int]:
-        """Deliver a reply of the target. Returns the numbers of tokens emitted, and of drafted ones among them."""
+        """Deliver a reply of the target. Returns how many tokens were emitted, and how many were drafted."""
         call, before = reply.call, len(self.token_ids)
         if reply.is_final and not reply.token_ids and before == len(call.token_ids):
             raise ForedraftError("TensorRT-LLM ended a request without a token", "see its log on stderr")
@@ -147,6 +148,12 @@ class Generation:
         if params.acceptance == "rejection" and self.can_draft and not routing.is_greedy(params):
             reason = "a TensorRT-LLM draft engine brings no distributions"
             raise InvalidConfig("acceptance", "rejection", reason, "use `coupled`")
+        if name and not self._abilities.max_logit_rows:
+            raise InvalidRequest(
+                f"`{name}` needs the engine's logits, which it does not keep at this `max_batch_size`",
+                f"leave `{name}` out, or load the engine with a `max_batch_size` of {MAX_BATCH_WITH_LOGITS}",
+                param=name,
+            )
         if name and not self._abilities.has_prefix_reuse and params.max_tokens != 1:
             raise InvalidRequest(
                 f"TensorRT-LLM does not apply `{name}` on this engine, and serving it a token at a time "

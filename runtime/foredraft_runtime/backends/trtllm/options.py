@@ -11,6 +11,13 @@ CHECKED_VERSION = "1.2.1"
 ENGINE_FOLDER = "engine"
 # The executor refuses a fraction of 1.
 MAX_FRACTION = 0.99
+# The executor keeps eight steps of logits for a whole batch, which above this size costs gigabytes.
+MAX_BATCH_WITH_LOGITS = 256
+
+
+def keeps_logits(max_batch_size: int, is_speculative: bool) -> bool:
+    """Whether an engine is started so that it can return logits. A speculating one samples no other way."""
+    return is_speculative or max_batch_size <= MAX_BATCH_WITH_LOGITS
 
 
 def release(version: str) -> tuple[int, ...]:

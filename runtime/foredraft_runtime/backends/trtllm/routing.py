@@ -46,7 +46,7 @@ class Abilities:
     max_input_len: int
     max_running: int
     has_prefix_reuse: bool
-    # The most tokens of one call whose logits come back sound, when it has no draft.
+    # The most tokens of one call whose logits come back sound, when it has no draft. 0 for no logits.
     max_logit_rows: int = 1
     # The most draft tokens that a call may bring.
     max_draft_len: int = 0

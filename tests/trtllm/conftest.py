@@ -1,0 +1,79 @@
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.trtllm import standin
+from tests.trtllm.projects import Projects
+from tests.trtllm.standin import device
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="session")
+def host(tmp_path_factory):
+    """The programs, modules and metadata of a machine that has the stand-in installed."""
+    folder = tmp_path_factory.mktemp("host")
+    files = {
+        "bin/nvidia-smi": '#!/bin/sh\necho "0, GPU-a1, ${STANDIN_GPU:-NVIDIA H100}"\n',
+        "bin/python3": f'#!/bin/sh\nexec "{sys.executable}" "$@"\n',
+        "bin/trtllm-build": "#!/usr/bin/env python3\n"
+        "from tests.trtllm.standin.conversion import trtllm_build\ntrtllm_build()\n",
+        "metadata/tensorrt_llm-1.2.1.dist-info/METADATA": "Name: tensorrt_llm\nVersion: 1.2.1\n",
+    }
+    for name in ("tensorrt_llm", "modelopt", "datasets", "transformers"):
+        files[f"site/{name}.py"] = "from tests.trtllm.standin import take_over\ntake_over(__name__)\n"
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+        (folder / name).chmod(0o755)
+    return folder
+
+
+@pytest.fixture
+def gpu(host, tmp_path, monkeypatch):
+    """Installs the stand-in for one test, here and in the processes that it starts."""
+    monkeypatch.setenv("PATH", str(host / "bin"), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", f"{host / 'site'}{os.pathsep}{ROOT}", prepend=os.pathsep)
+    monkeypatch.setenv("STANDIN_JOURNAL", str(tmp_path / "journal"))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(sys, "path", [str(host / "metadata"), *sys.path])
+    for name, module in standin.modules("tensorrt_llm").items():
+        monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setattr(device, "GPU", device.Gpu())
+    return device.GPU
+
+
+@pytest.fixture
+def journal(gpu, tmp_path):
+    """Returns the calls that the build's processes have made so far, of one kind or all."""
+
+    def read(call=None):
+        path = tmp_path / "journal"
+        entries = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+        return [entry for entry in entries if call in (None, entry["call"])]
+
+    return read
+
+
+@pytest.fixture(scope="session")
+def projects(tmp_path_factory):
+    return Projects(tmp_path_factory.mktemp("projects"))
+
+
+@pytest.fixture
+def load(gpu, projects):
+    """Loads one of the deployments in `projects.py`, which is built on first use."""
+    from foredraft_runtime.api import Engine
+
+    engines = []
+
+    def load(kind, **overrides):
+        engines.append(Engine.load(projects.engine(kind), **overrides))
+        return engines[-1]
+
+    yield load
+    for engine in engines:
+        engine.close()

@@ -1,0 +1,146 @@
+"""The LLM API on the PyTorch flow, whose sampler ignores seeds and has one random stream for all."""
+
+import asyncio
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from foredraft_runtime.sampling.context import SamplingContext
+from foredraft_runtime.sampling.params import SamplingParams
+from tests.support.tiny import EOS_ID
+from tests.trtllm.standin import device
+from tests.trtllm.standin.engines import read_adapter
+from tests.trtllm.standin.strict import check_options, listed, result
+
+
+class RequestError(RuntimeError):
+    pass
+
+
+class DecodingBaseConfig(SimpleNamespace):
+    @staticmethod
+    @listed("tensorrt_llm.llmapi.llm_args.DecodingBaseConfig.from_dict")
+    def from_dict(data):
+        return DecodingBaseConfig(**data)
+
+
+class RequestOutput:
+    def __init__(self, request, steps):
+        self._request, self._steps, self.finished, self.outputs = request, steps, False, []
+
+    @listed("tensorrt_llm.llmapi.RequestOutput.abort")
+    def abort(self):
+        device.GPU.cancelled.append(self._request)
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        if self.finished:
+            raise StopAsyncIteration
+        while True:
+            await asyncio.sleep(0)
+            if device.GPU.is_dead:
+                raise OSError("a worker has died")
+            try:
+                answer, self.finished = next(self._steps)
+            except Exception as error:
+                raise RequestError(f"{type(error).__name__}: {error}") from None
+            if self.finished or self._request.streaming:
+                self.outputs = [answer]
+                return self
+
+
+class LLM:
+    @listed("tensorrt_llm.LLM")
+    def __init__(self, model, options):
+        # These two have no discriminator or validator that would make objects of mappings.
+        objects = {
+            name: vars(options[name]) for name in ("speculative_config", "lora_config") if name in options
+        }
+        self._options = options = options | objects
+        check_options(options, "pytorch")
+        self._speculator = options.get("speculative_config")
+        if self._speculator and self._speculator["decoding_type"] == "DraftTarget":
+            assert Path(self._speculator["speculative_model_dir"], "model.safetensors").is_file()
+        config = json.loads(Path(model, "config.json").read_text())
+        self._network = device.Network(Path(model, "model.safetensors"), config)
+        self._context = SamplingContext(Tokenizer.from_file(f"{model}/tokenizer.json"), [EOS_ID])
+        self._rng = np.random.default_rng(42)
+        self._facts = SimpleNamespace(role="target", options=options, is_open=True)
+        device.GPU.started.append(self._facts)
+
+    @listed("tensorrt_llm.LLM.generate_async")
+    def generate_async(self, inputs, sampling_params, lora_request, streaming, cache_salt):
+        asyncio.get_running_loop()  # without one, the result cannot be awaited
+        if not self._options["enable_chunked_prefill"] and len(inputs) > self._options["max_num_tokens"]:
+            raise ValueError("the prompt should not exceed max_num_tokens")
+        assert lora_request is None or "lora_config" in self._options
+        request = SimpleNamespace(
+            role="target",
+            input_token_ids=inputs,
+            params=sampling_params,
+            streaming=streaming,
+            cache_salt_id=cache_salt,
+        )
+        device.GPU.requests.append(request)
+        return RequestOutput(
+            request, self._steps(request, read_adapter(lora_request.lora_path) if lora_request else 0)
+        )
+
+    @listed("tensorrt_llm.LLM.shutdown")
+    def shutdown(self):
+        self._facts.is_open = False
+
+    def _steps(self, request, bias):
+        params, token_ids, rows = request.params, [], []
+        assert params.ignore_eos and params.end_id is not None, "upstream would add stop tokens of its own"
+        guide = None
+        if guided := params.guided_decoding:
+            assert self._options["guided_decoding_backend"]
+            constraint = SamplingParams(json_schema=guided.json, regex=guided.regex, temperature=1)
+            guide = self._context.sequence_sampler(constraint, request.input_token_ids)
+        for step in range(params.max_tokens):
+            if device.GPU.before_step:
+                device.GPU.before_step(request, step)
+            for _ in range(1 + (step % 3 if self._speculator else 0)):
+                rows.append(self._network.logits(request.input_token_ids + token_ids) + bias)
+                token_ids.append(self._choose(rows[-1], params, guide))
+                is_stopped = token_ids[-1] in (params.stop_token_ids or ())
+                if is_final := is_stopped or len(token_ids) == params.max_tokens:
+                    break
+            # Under speculation, rows after the first are read from the wrong place.
+            logits = device.Tensor(rows[:1] * len(rows) if self._speculator else rows)
+            answer = result(
+                "CompletionOutput",
+                token_ids=token_ids[: -1 if is_stopped and not params.include_stop_str_in_output else None],
+                generation_logits=logits if params.return_generation_logits else None,
+                request_perf_metrics=device.metrics(0, step * 3 if self._speculator else 0),
+            )
+            yield answer, is_final
+
+    def _choose(self, raw, params, guide):
+        if guide and guide.is_finished:
+            return EOS_ID
+        logits = guide.process(raw) if guide else raw
+        is_one_model = self._speculator and self._speculator["decoding_type"] in ("MTP", "Eagle")
+        ignores_sampling = is_one_model and not self._speculator.get("allow_advanced_sampling")
+        if ignores_sampling or params.top_k == 1 or not (params.temperature or params.top_k or params.top_p):
+            token_id = int(logits.argmax())
+        else:
+            token_id = device.draw(
+                logits / (params.temperature or 1), params.top_k, params.top_p, 0, self._rng
+            )
+        if guide:
+            guide.commit(token_id, raw, logits)
+        return token_id
+
+
+PROVIDES = {
+    "tensorrt_llm.LLM": LLM,
+    "tensorrt_llm.executor.utils.RequestError": RequestError,
+    "tensorrt_llm.llmapi.llm_args.DecodingBaseConfig": DecodingBaseConfig,
+}

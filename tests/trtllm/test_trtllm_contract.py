@@ -1,0 +1,107 @@
+"""Everything that a plan emits exists in TensorRT-LLM 1.2.1's interface."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from foredraft.building.trtllm.__main__ import main as tool
+from foredraft.config import ConfigError, config_from_dict, load_config
+from foredraft.plan.trtllm import ModelTraits, compile_trtllm
+from foredraft.plan.trtllm_options import PATCH_KWARGS, SPECULATIVE_OPTIONS
+from foredraft.plan.trtllm_steps import RECIPES, TOOL
+from tests.trtllm import standin
+from tests.trtllm.projects import DRAFT, KINDS, lookahead, v1
+from tests.trtllm.standin.strict import INTERFACE, check_options, parse_flags, signature
+
+TRAITS = ModelTraits("LlamaForCausalLM", max_positions=131072)
+ALGOS = INTERFACE["enums"]["tensorrt_llm.llmapi.QuantAlgo"][1].split()
+
+
+def check(config, version="1.2.1"):
+    """Returns how many commands were checked."""
+    plan = compile_trtllm(config, TRAITS, TRAITS, 90, version=version)
+    for step in plan.steps:
+        if step.argv[0] == "trtllm-build":
+            parse_flags("trtllm-build", step.argv[1:])
+            continue
+        assert step.argv[:3] == TOOL
+        options = tool.commands[step.argv[3]].make_context("step", list(step.argv[4:])).params
+        assert {options.get("quant_algo"), options.get("kv_cache_quant_algo")} <= {None, *ALGOS}
+    if plan.serve_argv:
+        assert plan.serve_argv[:2] == ("trtllm-serve", "serve")
+        parse_flags("trtllm-serve", plan.serve_argv[3:])
+        check_options(plan.serve_options, plan.flow)
+    json.dumps(plan.to_json())
+    return len(plan.steps)
+
+
+@pytest.mark.parametrize("version", ["1.2.1", "1.3.0"])
+def test_shipped_configs(version):
+    paths = sorted(Path(__file__).parents[2].glob("truss_configs/*/config.yaml"))
+    assert sum(check(load_config(path), version) for path in paths) >= len(paths) > 0
+
+
+def test_corpus(shared):
+    num_configs = num_steps = 0
+    for path in [*shared.glob("corpus/current/*.yaml"), *shared.glob("corpus/historic/*.yaml")]:
+        try:
+            config = load_config(path)
+        except ConfigError:
+            continue
+        num_configs += 1
+        num_steps += check(config)
+    assert num_configs > 100 and num_steps > 200
+
+
+@pytest.mark.parametrize("kind", RECIPES)
+@pytest.mark.parametrize("speculator", [None, DRAFT, lookahead(8, 1, 1, enable_b10_lookahead=True)])
+def test_every_quantization_under_every_speculator(kind, speculator):
+    runtime = {"kv_cache_host_memory_bytes": 10**9, "lora_cache_max_adapter_size": 32}
+    document = v1(runtime, quantization_type=kind, speculator=speculator, max_prompt_embedding_table_size=8)
+    assert check(config_from_dict(document)) >= 2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_deployments_of_these_tests(kind):
+    assert check(config_from_dict(KINDS[kind]))
+
+
+def test_the_interface_agrees_with_the_wider_survey(shared):
+    survey = json.loads((shared / "reference/surface-1.2.json").read_text())
+    for command, entry in INTERFACE["commands"].items():
+        for flag, kind in entry["flags"].items():
+            theirs = survey[command]["flags"][flag]
+            if isinstance(kind, list):
+                assert set(kind) - {"+"} <= set(theirs["choices"]), flag
+            else:
+                assert theirs["type"] == {"switch": "flag"}.get(kind, kind), flag
+    assert set(ALGOS) <= set(survey["enums"]["QuantAlgo"]["values"])
+    fields = {name: set(entry["fields"]) for name, entry in survey["classes"].items()}
+    for name in ("llmapi.QuantConfig", "mapping.Mapping", "SamplingParams", "lora_helper.LoraConfig"):
+        assert set(signature(f"tensorrt_llm.{name}").parameters) <= fields[name.rpartition(".")[2]]
+    assert set(INTERFACE["options"]["both"][1].split()) <= fields["BaseLlmArgs"]
+    assert fields["TorchLlmArgs"] | fields["BaseLlmArgs"] - {"model"} <= set(PATCH_KWARGS)
+    for section in ("KvCacheConfig", "SchedulerConfig", "PeftCacheConfig", "LoraConfig"):
+        name = section.replace("C", "_c").lower()
+        assert set(INTERFACE["options"][name][1].split()) <= fields[section] == set(PATCH_KWARGS[name])
+    for kind, (_, _, keys) in INTERFACE["speculators"].items():
+        known = fields[f"{kind}DecodingConfig"] | fields["DecodingBaseConfig"] | {"speculative_model_dir"}
+        assert set(keys.split()) <= known
+        assert set(SPECULATIVE_OPTIONS.get(kind, ())) <= known | {"decoding_type"}
+
+
+def test_every_entry_cites_a_source():
+    sections = ("enums", "calls", "results", "options", "speculators")
+    cited = {entry[0] for section in sections for entry in INTERFACE[section].values()}
+    assert cited | {entry["source"] for entry in INTERFACE["commands"].values()} == set(INTERFACE["sources"])
+
+
+def test_the_stand_in_refuses_what_is_not_listed():
+    api = standin.modules("tensorrt_llm")["tensorrt_llm.bindings.executor"]
+    with pytest.raises(TypeError, match="random_seed"):
+        api.SamplingConfig(random_seed=1)
+    with pytest.raises(AttributeError):
+        api.GuidedDecodingConfig  # noqa: B018
+    with pytest.raises(ValueError, match="--strongly_typed"):
+        parse_flags("trtllm-build", ["--strongly_typed"])
