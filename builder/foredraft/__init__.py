@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from foredraft.config import Diagnostic as Diagnostic
     from foredraft.config import ModelSpeculatorConfiguration as ModelSpeculatorConfiguration
     from foredraft.config import load_config as load_config
+    from foredraft.packaging import package as package
     from foredraft.plan import Plan as Plan
     from foredraft.plan import make_plan as make_plan
     from foredraft.verify import VerifyReport as VerifyReport
@@ -61,6 +62,7 @@ _MODULES = {
         "ModelSpeculatorConfiguration",
         "load_config",
     ),
+    "foredraft.packaging": ("package",),
     "foredraft.plan": ("Plan", "make_plan"),
     "foredraft.verify": ("VerifyReport", "verify_engine"),
     "foredraft_runtime.api": ("Choice", "Chunk", "Engine", "Result", "Stream"),
