@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from foredraft.verify import verify_engine as verify_engine
     from foredraft_runtime.api import Choice as Choice
     from foredraft_runtime.api import Chunk as Chunk
+    from foredraft_runtime.api import Encoder as Encoder
     from foredraft_runtime.api import Engine as Engine
     from foredraft_runtime.api import Result as Result
     from foredraft_runtime.api import Stream as Stream
@@ -65,7 +66,7 @@ _MODULES = {
     "foredraft.packaging": ("package",),
     "foredraft.plan": ("Plan", "make_plan"),
     "foredraft.verify": ("VerifyReport", "verify_engine"),
-    "foredraft_runtime.api": ("Choice", "Chunk", "Engine", "Result", "Stream"),
+    "foredraft_runtime.api": ("Choice", "Chunk", "Encoder", "Engine", "Result", "Stream"),
     "foredraft_runtime.errors": ("EngineLoadError", "EngineStopped", "ForedraftError", "InvalidRequest"),
     "foredraft_runtime.executor": ("Token",),
     "foredraft_runtime.sampling.grammar": ("GrammarSampler",),

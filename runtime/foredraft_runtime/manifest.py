@@ -30,6 +30,11 @@ class ModelEntry(BaseModel):
     # Whatever else the back end's builder tells its loader.
     details: dict[str, Any] = Field(default_factory=dict)
 
+    @property
+    def public_name(self) -> str:
+        """Paths and URLs are the builder's own business, and clients are shown only their last part."""
+        return self.repo if self.source == "HF" else Path(self.repo.partition("?")[0]).name
+
 
 class Manifest(BaseModel):
     model_config = ConfigDict(frozen=True)

@@ -93,7 +93,7 @@ def _pack_for_cpu(model: ModelPlan, sources: Sources, folder: Path) -> Details:
 def _copy_for_torch(plan: Plan, model: ModelPlan, sources: Sources, folder: Path) -> Details:
     from foredraft.building.torch import build_model
 
-    _copy_description(model, sources, folder)
+    _copy_description(model, sources, folder, is_encoder=plan.task == "encode")
     checkpoint = sources.download(model.role)
     logger.info("Copying %s", sources.name(model.role))
     build_model(checkpoint, folder, task=plan.task)
@@ -111,12 +111,14 @@ def _build_trtllm(plan: Plan, sources: Sources, folder: Path) -> Details:
     return asdict(built) | {"details": {k: v for k, v in built.details.items() if k not in runtime}}
 
 
-def _copy_description(model: ModelPlan, sources: Sources, folder: Path) -> None:
+def _copy_description(model: ModelPlan, sources: Sources, folder: Path, is_encoder: bool = False) -> None:
     checkpoint = sources.describe(model.role).folder
     for name in DESCRIPTION_NAMES:
         if (checkpoint / name).is_file():
             shutil.copyfile(checkpoint / name, folder / name)
-    if model.role == "target" and not (folder / "tokenizer.json").exists():
+    # An encoder's tokenizer is loaded by transformers, which also reads BERT's plain word list.
+    names = ["tokenizer.json", "vocab.txt"][: 1 + is_encoder]
+    if model.role == "target" and not any((folder / name).exists() for name in names):
         raise ForedraftError(
             f"`{sources.name(model.role)}` has no `tokenizer.json`",
             "transformers writes one: `AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)`",

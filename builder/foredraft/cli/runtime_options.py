@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 if TYPE_CHECKING:
     from foredraft_runtime.api import Engine
+
+T = TypeVar("T")
 
 
 def _parse_settings(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
@@ -50,9 +52,16 @@ set_option = click.option(
 
 
 def load_engine(source: str, backend: str, overrides: dict[str, Any], *, speculate: bool) -> Engine:
+    from foredraft_runtime.api import Engine
+
+    return load_source(Engine.load, source, backend, overrides, speculate=speculate)
+
+
+def load_source(
+    load: Callable[..., T], source: str, backend: str, overrides: dict[str, Any], *, speculate: bool
+) -> T:
     """Load SOURCE, building it first if it is a config."""
     from foredraft.building import engine_for
-    from foredraft_runtime.api import Engine
     from foredraft_runtime.api.overrides import apply_overrides
     from foredraft_runtime.settings import RuntimeSettings
 
@@ -62,7 +71,7 @@ def load_engine(source: str, backend: str, overrides: dict[str, Any], *, specula
         # The draft model is then not loaded, and its memory goes to the KV cache.
         overrides = overrides | {"speculation": {"mode": "none"}}
     with _each_warning_once():
-        return Engine.load(engine_for(source, backend=backend), **overrides)
+        return load(engine_for(source, backend=backend), **overrides)
 
 
 @contextmanager

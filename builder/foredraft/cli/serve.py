@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from foredraft.cli.runtime_options import backend_option, load_engine, set_option
+from foredraft.cli.runtime_options import backend_option, load_source, set_option
 
 
 @click.command("serve")
@@ -40,6 +40,7 @@ def command(
     **limits: Any,
 ) -> None:
     """Serve SOURCE, a config, Truss folder or engine directory, with OpenAI's API."""
+    from foredraft_runtime.api import load
     from foredraft_runtime.server import ServerOptions, create_app, serve
 
     if api_key is not None and not api_key.strip():
@@ -51,5 +52,7 @@ def command(
         speculate=not no_speculation,
         **{name: value for name, value in limits.items() if value is not None},
     )
-    app = create_app(lambda: load_engine(source, backend, overrides, speculate=options.speculate), options)
+    app = create_app(
+        lambda: load_source(load, source, backend, overrides, speculate=options.speculate), options
+    )
     serve(app, host, port)

@@ -18,7 +18,7 @@ from foredraft_runtime.api.prompting import Prompt, Prompter
 from foredraft_runtime.api.results import Result
 from foredraft_runtime.api.stream import Stream
 from foredraft_runtime.backends import open_executor
-from foredraft_runtime.errors import EngineStopped, InvalidRequest
+from foredraft_runtime.errors import EngineLoadError, EngineStopped, InvalidRequest
 from foredraft_runtime.executor import Executor, ExecutorStats
 from foredraft_runtime.manifest import Manifest, read_manifest
 from foredraft_runtime.sampling.context import SamplingContext
@@ -68,6 +68,9 @@ class Engine:
         """Load an engine directory. `drafter` replaces the configured one; keywords are `RuntimeSettings`."""
         directory = Path(directory).expanduser()
         manifest = read_manifest(directory)
+        if manifest.task == "encode":
+            hint = "serve it with `foredraft serve`, or load it with `Encoder.load`"
+            raise EngineLoadError("the model is an encoder, and generates no text", hint)
         settings = apply_overrides(manifest.runtime, runtime_overrides)
         for notice in manifest.notices:
             logger.warning("%s", notice)
@@ -75,10 +78,8 @@ class Engine:
         folder = directory / target.folder
         context = SamplingContext.load(folder, TextTokenizer.load(folder).backend, settings)
         executor = open_executor(directory, manifest, settings, context, drafter)
-        # Paths and URLs are the builder's own business, and clients are shown only their last part.
-        name = target.repo if target.source == "HF" else Path(target.repo.partition("?")[0]).name
         try:
-            return cls(executor, folder, settings, context, name=name, manifest=manifest)
+            return cls(executor, folder, settings, context, name=target.public_name, manifest=manifest)
         except BaseException:
             executor.close()
             raise

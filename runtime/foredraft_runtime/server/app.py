@@ -10,15 +10,15 @@ from typing import Any, NoReturn
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from foredraft_runtime.api import Engine
 from foredraft_runtime.errors import InvalidRequest
+from foredraft_runtime.server.encoding import ROUTES
 from foredraft_runtime.server.errors import as_api_error
 from foredraft_runtime.server.guard import Guard
 from foredraft_runtime.server.options import ServerOptions
-from foredraft_runtime.server.service import Service
+from foredraft_runtime.server.service import Model, Service
 
 
-def create_app(engine: Engine | Callable[[], Engine], options: ServerOptions | None = None) -> FastAPI:
+def create_app(engine: Model | Callable[[], Model], options: ServerOptions | None = None) -> FastAPI:
     """An ASGI application that serves `engine`. More routes can be added; `app.state.service` answers them.
 
     An engine stays its caller's to close. A function that returns one is called on a thread at start-up,
@@ -52,6 +52,18 @@ def create_app(engine: Engine | Callable[[], Engine], options: ServerOptions | N
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
         return await service.completions(await read_json(request), request)
+
+    def add_encoder_route(route: str) -> None:
+        @app.post(route)
+        async def encode(request: Request) -> Response:
+            return await service.encode(route, await read_json(request), request)
+
+    for route in ROUTES:
+        add_encoder_route(route)
+
+    @app.post("/")
+    async def default_route(request: Request) -> Response:
+        return await service.predict(await read_json(request), request)
 
     @app.get("/v1/models")
     async def models() -> Response:

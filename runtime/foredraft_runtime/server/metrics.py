@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence, Sized
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -69,6 +69,11 @@ class Metrics(Collector):
 
     def record_unfinished(self, outcome: str) -> None:
         self._requests.labels(outcome).inc()
+
+    def record_encoded(self, outcome: str, inputs: Sequence[Sized]) -> None:
+        self._requests.labels(outcome).inc(len(inputs))
+        if outcome == "stop":
+            self._prompt_tokens.inc(sum(map(len, inputs)))
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

@@ -13,8 +13,10 @@ from weakref import WeakSet
 from starlette.requests import Request
 from starlette.responses import Response
 
-from foredraft_runtime.api import Engine
+from foredraft_runtime.api import Encoder, Engine
+from foredraft_runtime.errors import InvalidRequest
 from foredraft_runtime.executor import ExecutorStats
+from foredraft_runtime.server.encoding import EncoderExchange
 from foredraft_runtime.server.errors import ApiError, JsonResponse
 from foredraft_runtime.server.exchange import EventStream, Exchange, unless_disconnected
 from foredraft_runtime.server.metrics import Metrics
@@ -23,6 +25,7 @@ from foredraft_runtime.server.protocol import ApiRequest, parse_chat, parse_comp
 
 logger = logging.getLogger("foredraft")
 
+Model = Engine | Encoder
 Status = Literal["loading", "ready", "draining", "failed"]
 
 _NOT_READY = {
@@ -35,7 +38,7 @@ _NOT_READY = {
 class Service:
     """Use it from the application's event loop. Its methods raise, and the application words the error."""
 
-    def __init__(self, engine: Engine | Callable[[], Engine], options: ServerOptions) -> None:
+    def __init__(self, engine: Model | Callable[[], Model], options: ServerOptions) -> None:
         self.options = options
         self.metrics = Metrics(self._read_stats)
         self.load_error: Exception | None = None
@@ -44,7 +47,7 @@ class Service:
         self._created = int(time.time())
         self._is_draining = False
         # Weak, so that a response which is never sent still ends its request.
-        self._exchanges: WeakSet[Exchange] = WeakSet()
+        self._exchanges: WeakSet[Exchange | EncoderExchange] = WeakSet()
         self._reported: set[str] = set()
 
     @property
@@ -56,7 +59,7 @@ class Service:
         return "loading" if self._engine is None else "ready"
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> Model:
         """The engine, or a 503 when it takes no requests."""
         status = self.status
         if status != "ready":
@@ -109,11 +112,35 @@ class Service:
         return await self._answer(parse_completion(body), request)
 
     async def predict(self, body: Mapping[str, Any], request: Request | None = None) -> Response:
-        """For platforms with a single route: a chat if the body has `messages`, else a text completion."""
+        """For platforms with a single route: an encoder's default route, a chat, or a text completion."""
+        if isinstance(self.engine, Encoder):
+            return await self.encode(self.engine.default_route, body, request)
         return await (self.chat if body.get("messages") is not None else self.completions)(body, request)
 
+    async def embeddings(self, body: Mapping[str, Any], request: Request | None = None) -> Response:
+        return await self.encode("/v1/embeddings", body, request)
+
+    async def encode(self, route: str, body: Mapping[str, Any], request: Request | None = None) -> Response:
+        """Answer one of an encoder's routes."""
+        if not isinstance(encoder := self.engine, Encoder):
+            raise InvalidRequest(
+                f"`{route}` needs an encoder, and the model generates text", "use `/v1/chat/completions`"
+            )
+        exchange = EncoderExchange(encoder, route, body, self.metrics)
+        self._check_queue(exchange.num_waiting)
+        self._exchanges.add(exchange)
+        try:
+            work = exchange.whole(self._report_ignored(exchange.ignored))
+            return await (work if request is None else unless_disconnected(work, request.receive))
+        finally:
+            exchange.close()
+
     async def _answer(self, asked: ApiRequest, request: Request | None) -> Response:
-        engine, model = self.engine, self._find_model(asked.model)
+        if isinstance(engine := self.engine, Encoder):
+            raise InvalidRequest(
+                "the model is an encoder, and generates no text", f"use `{engine.default_route}`"
+            )
+        model = self._find_model(asked.model)
         self._check_queue(len(asked.prompts))
         asked.options["adapter"] = model if model in engine.adapters else None
         asked.options["speculate"] &= self.options.speculate
@@ -162,7 +189,7 @@ class Service:
     def _read_stats(self) -> ExecutorStats | None:
         return None if self._engine is None or self.status == "failed" else self._engine.stats()
 
-    def _run_load(self, load: Callable[[], Engine]) -> None:
+    def _run_load(self, load: Callable[[], Model]) -> None:
         try:
             engine = load()
         except Exception as error:  # kept for `serve` to raise, and for health to show

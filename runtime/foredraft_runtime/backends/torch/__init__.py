@@ -1,0 +1,29 @@
+"""The `torch` back end: our engine over transformers' model code. Importing it does not import PyTorch."""
+
+from __future__ import annotations
+
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from foredraft_runtime.errors import EngineLoadError
+
+if TYPE_CHECKING:
+    from foredraft_runtime.engine.runner import ModelRunner
+    from foredraft_runtime.manifest import ModelEntry
+    from foredraft_runtime.settings import RuntimeSettings
+
+
+def require_torch() -> None:
+    if missing := [name for name in ("torch", "transformers") if importlib.util.find_spec(name) is None]:
+        raise EngineLoadError(
+            f"the `torch` back end needs {' and '.join(missing)}", "run `pip install 'foredraft[torch]'`"
+        )
+
+
+def load_runner(folder: Path, entry: ModelEntry, settings: RuntimeSettings) -> ModelRunner:
+    """Load the model that `foredraft.building.torch.build_model` stored in `folder`."""
+    require_torch()
+    from foredraft_runtime.backends.torch.runner import TorchRunner
+
+    return TorchRunner(folder, entry, settings)

@@ -1,0 +1,67 @@
+"""The paged KV storage. A slot's place is its block times `BLOCK_SIZE`, plus its entry in the block."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from foredraft_runtime.backends.torch.decoder import Layer
+from foredraft_runtime.engine.runner import BLOCK_SIZE
+
+
+class Store:
+    """One layer's keys or values, as [place, head, dimension]. In 8 bits, each head of a token has a scale."""
+
+    def __init__(self, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device, is_8bit: bool):
+        self._dtype = dtype
+        self._data = torch.empty(shape, dtype=torch.int8 if is_8bit else dtype, device=device)
+        self._scales = torch.empty(*shape[:2], 1, dtype=torch.float32, device=device) if is_8bit else None
+        self.tensors = [self._data] if self._scales is None else [self._data, self._scales]
+
+    def write(self, places: torch.Tensor | slice, states: torch.Tensor) -> None:
+        if self._scales is not None:
+            scales = states.abs().amax(-1, keepdim=True).float().clamp_min(1e-30) / 127
+            self._scales[places] = scales
+            states = (states / scales).round()
+        self._data[places] = states.to(self._data.dtype)
+
+    def read(self, places: torch.Tensor | slice) -> torch.Tensor:
+        parts = [t[places] if isinstance(places, slice) else t.index_select(0, places) for t in self.tensors]
+        return parts[0] if self._scales is None else (parts[0] * parts[1]).to(self._dtype)
+
+
+class KvCache:
+    def __init__(self, layers: Sequence[Layer], num_blocks: int, device: torch.device, is_8bit: bool) -> None:
+        self._device = device
+        # For each layer, its keys and its values.
+        self.stores = [
+            [
+                Store((num_blocks * BLOCK_SIZE, layer.num_kv_heads, size), layer.dtype, device, is_8bit)
+                for size in (layer.key_size, layer.value_size)
+            ]
+            for layer in layers
+        ]
+        self._tensors = [tensor for pair in self.stores for store in pair for tensor in store.tensors]
+        self._sizes = [BLOCK_SIZE * math.prod(t.shape[1:]) * t.element_size() for t in self._tensors]
+        self.block_bytes = sum(self._sizes)
+
+    def move(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
+        for tensor in self._tensors:
+            tensor[targets] = tensor.index_select(0, sources)
+
+    def read_block(self, block: int) -> NDArray[np.uint8]:
+        data: NDArray[np.uint8] = torch.cat(self._block(block)).cpu().numpy()
+        return data
+
+    def write_block(self, block: int, data: NDArray[np.uint8]) -> None:
+        parts = torch.from_numpy(data).to(self._device).split(self._sizes)
+        for target, part in zip(self._block(block), parts, strict=True):
+            target.copy_(part)
+
+    def _block(self, block: int) -> list[torch.Tensor]:
+        places = slice(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE)
+        return [tensor[places].view(-1).view(torch.uint8) for tensor in self._tensors]

@@ -1,0 +1,1 @@
+"""Models that read a text whole: embeddings, rerankers and classifiers."""
