@@ -44,7 +44,9 @@ DEPLOYMENTS = {
     "pytorch": {"inference_stack": "v2", "runtime": LIMITS},
     "ngram": {"inference_stack": "v2", "runtime": LIMITS | {"patch_kwargs": {"speculative_config": NGRAM}}},
 }
-CODE = "def total(values):\n    result = 0\n    for value in values:\n        result += value\n    return result\n"
+CODE = (
+    "def total(items):\n    result = 0\n    for item in items:\n        result += item\n    return result\n"
+)
 # The second is longer than `max_num_tokens`, so it is read in chunks.
 PROMPTS = [f"Repeat this function exactly:\n{CODE}", f"Repeat the last function:\n{CODE * 8}"]
 GREEDY = {"temperature": 0, "max_tokens": 48}

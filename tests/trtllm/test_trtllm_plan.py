@@ -110,6 +110,7 @@ def test_quantization(kind, algos, is_calibrated, gemm):
     [
         (v1(quantization_type="fp4_mlp_only"), {}),
         (v1(), {"prequantized": "fp8"}),
+        (v1(tensor_parallel_count=16) | {"resources": {"accelerator": "H100:8", "node_count": 2}}, {}),
         (v1(), {"architecture": "DeepseekV3ForCausalLM"}),
         (v1(speculator=lookahead(3, 3, 3)), {"has_mixed_windows": True}),
     ],

@@ -159,6 +159,8 @@ def _choose_flow(config: Config, specs: list[engine.EngineSpec], version: str, l
     if config.stack == "v2":
         return "pytorch"
     reasons = [] if has_engines(version) else [f"TensorRT-LLM {version} builds no engines"]
+    if (config.resources.node_count or 1) > 1:
+        reasons.append("only the LLM API spans several nodes")
     for spec in () if config.build.is_encoder else specs:
         if (spec.traits.architecture or "").startswith(_WITHOUT_ENGINE):
             reasons.append(f"TensorRT-LLM has no engine for `{spec.traits.architecture}`")

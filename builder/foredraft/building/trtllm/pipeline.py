@@ -66,7 +66,7 @@ def build_engines(plan: TrtllmPlan, checkpoints: Mapping[str, Path], folder: Pat
     for index, name in enumerate(plan.adapters):
         _copy_adapter(name, checkpoints[f"lora/{name}"], folder / adapter_folder(index), plan)
 
-    weights = {role: checkpoints[role] for role in roles}
+    weights: dict[str, Path] = {role: checkpoints[role] for role in roles}
     steps = [step for step in plan.steps if step.kind != "download"]
     for number, step in enumerate(steps, 1):
         log.info("[%d/%d] %s", number, len(steps), step.summary)
