@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from foredraft_runtime.errors import InvalidRequest
 from foredraft_runtime.sampling.context import SamplingContext
 from foredraft_runtime.sampling.sampler import SpeculativeSampler
-from tests.sampling.helpers import ids, sampler_for, text_of
+from tests.sampling.helpers import feed, ids, sampler_for, text_of
 
 pytestmark = pytest.mark.pinned
 
@@ -43,7 +43,7 @@ def merging():
     trainer = trainers.BpeTrainer(
         special_tokens=["<end>", "<turn>"], initial_alphabet=pre_tokenizers.ByteLevel.alphabet()
     )
-    tokenizer.train_from_iterator(['{"name":"cat","age":120,"pets":[null,"猫"]} 12-é age 7!'], trainer)
+    tokenizer.train_from_iterator(['{"name": "cat", "age": 120, "pets": [null, "猫"]} 12-é age 7!'], trainer)
     return SamplingContext(tokenizer, [0, 1])
 
 
@@ -73,6 +73,25 @@ def test_output_fits_the_constraint_whatever_was_guessed(merging, name):
         plain = decode(sampler_for(merging, seed=seed, **options), seed)
         assert fits(merging.tokenizer.decode(plain))
         assert decode(sampler_for(merging, seed=seed, **options), seed, meddle) == plain
+
+
+PET = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "opening", "allows_more"),
+    [
+        (PET, '{"a": 1', False),
+        ({"items": {"anyOf": [{"$ref": "#/$defs/pet"}]}, "$defs": {"pet": PET}}, '[{"a": 1', False),
+        (PET | {"additionalProperties": True}, '{"a": 1', True),
+        (PET | {"required": ["a", "b"]}, '{"a": 1', True),
+        ({"allOf": [PET, {"properties": {"b": {"const": 2}}, "required": ["b"]}]}, '{"a": 1', True),
+        ({"type": "object"}, '{"a": 1', True),
+    ],
+)
+def test_an_object_gets_only_its_listed_properties_where_that_is_safe(schema, opening, allows_more):
+    processed = feed(sampler_for(json_schema=schema), ids(opening)).process(np.zeros(259, np.float32))
+    assert np.isfinite(processed[ids(",")[0]]) == allows_more
 
 
 def test_guesses_follow_the_grammar_along_any_path():

@@ -41,3 +41,23 @@ def test_a_draft_with_other_token_ids_is_refused_at_load(tmp_path):
 def test_the_examples_run(tmp_path, capsys, name):
     runpy.run_path(str(EXAMPLES / name))["main"](str(write_config(tmp_path, "draft")))
     assert capsys.readouterr().out.endswith("same as plain decoding: True\n")
+
+
+@pytest.mark.hub
+def test_a_real_model_calls_a_tool_and_fills_a_schema(tmp_path):
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "get_weather", "parameters": schema}}]
+    question = [{"role": "user", "content": "What is the weather in Paris?"}]
+    options = {"temperature": 0, "max_tokens": 48}
+    with Engine.load(
+        build_engine(tmp_path, "suffix", target="HuggingFaceTB/SmolLM2-135M-Instruct")
+    ) as engine:
+        with engine.stream(question, tools=tools, tool_choice=tools[0], **options) as stream:
+            pieces = [call for chunk in stream for call in chunk.tool_calls]
+            called = stream.result()
+        options["json_schema"] = schema
+        fast, plain = (engine.generate(question, speculate=on, **options) for on in (True, False))
+    assert (pieces[0].name, called.finish_reason, called.text) == ("get_weather", "tool_calls", "")
+    assert json.loads("".join(piece.arguments for piece in pieces)) == {"city": "Paris"}
+    assert called.usage.accepted_tokens > 0
+    assert (json.loads(fast.text), fast.token_ids) == ({"city": "Paris"}, plain.token_ids)

@@ -198,7 +198,7 @@ def test_a_draft_cannot_get_past_the_grammar():
     engine = toy_engine(target=likes_null, drafter=Always(ids("null")))
     schema = {"type": "object", "properties": {"ok": {"const": True}}, "required": ["ok"]}
     answer = engine.generate([5], 30, json_schema=schema | {"additionalProperties": False})
-    assert (text_of(answer.ids), answer.reason) == ('{"ok":true}', "stop")
+    assert (text_of(answer.ids), answer.reason) == ('{"ok": true}', "stop")
     assert answer.stats.num_draft_tokens > 0
 
 

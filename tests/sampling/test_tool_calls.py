@@ -210,7 +210,7 @@ def test_with_a_response_format_the_answer_is_a_call_or_fits_it(family):
     schema = {"const": {"name": "weather"}}
     use = prepare_tools([tool("now")], "auto", False, template, context.tokenizer, answer_schema=schema)
     answers = {(text, *calls) for text, calls in (babble(context, use, seed) for seed in range(10))}
-    assert answers == {("", NOW), ('{"name":"weather"}',)}
+    assert answers == {("", NOW), ('{"name": "weather"}',)}
 
 
 def test_a_schema_beyond_the_grammar_is_refused_only_if_strict():

@@ -17,6 +17,7 @@ from foredraft_runtime.errors import InvalidRequest
 from foredraft_runtime.sampling.noise import Noise
 from foredraft_runtime.sampling.params import SamplingParams
 from foredraft_runtime.sampling.sampler import History, Logits, SpeculativeSampler
+from foredraft_runtime.sampling.schemas import narrow_schema
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -50,7 +51,7 @@ class GrammarCompiler:
         self, params: SamplingParams, inner: SpeculativeSampler, end_ids: Collection[int]
     ) -> GrammarSampler:
         if params.json_schema is not None:
-            matcher = self._matcher("json_schema", json.dumps(params.json_schema))
+            matcher = self._matcher("json_schema", json.dumps(narrow_schema(params.json_schema)))
         elif params.regex is not None:
             matcher = self._matcher("regex", params.regex)
         else:
@@ -61,8 +62,7 @@ class GrammarCompiler:
     def _compile(self, option: str, source: str) -> LLMatcher:
         try:
             if option == "json_schema":
-                # Free whitespace lets a model pad for ever, and leaves fewer tokens forced.
-                grammar = LLMatcher.grammar_from_json_schema(source, defaults={"whitespace_flexible": False})
+                grammar = LLMatcher.grammar_from_json_schema(source)
             elif option == "regex":
                 grammar = LLMatcher.grammar_from_regex(source)
             else:

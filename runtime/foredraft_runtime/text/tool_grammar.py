@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from foredraft_runtime.errors import InvalidRequest
+from foredraft_runtime.sampling.schemas import narrow_schema
 from foredraft_runtime.text.tool_parser import ARGS
-
-# The spacing that chat templates use when they show a call to the model.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 @dataclass(frozen=True)
@@ -57,9 +55,9 @@ def argument_schema(name: str, parameters: Mapping[str, Any], is_strict: bool) -
     """The schema to enforce. One that llguidance cannot follow is an error only in a strict tool."""
     from llguidance import LLMatcher
 
-    schema = {"type": "object", **parameters, "x-guidance": _SPACING}
-    if "properties" in parameters or set(parameters) <= {"type"}:
-        schema.setdefault("additionalProperties", False)
+    schema = narrow_schema({"type": "object", **parameters})
+    if not any(value for key, value in parameters.items() if key not in ("type", "title", "description")):
+        schema.setdefault("additionalProperties", False)  # a tool without parameters
     problem = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(json.dumps(schema)))
     if problem and is_strict:
         raise InvalidRequest(
@@ -67,7 +65,7 @@ def argument_schema(name: str, parameters: Mapping[str, Any], is_strict: bool) -
             "correct the schema, or leave out `strict`",
             param="tools",
         )
-    return {"type": "object", "x-guidance": _SPACING} if problem else schema
+    return narrow_schema({"type": "object"}) if problem else schema
 
 
 def tool_grammar(
@@ -104,7 +102,7 @@ def tool_grammar(
     if answer_schema is not None:
         # The lexer never goes back, so a call and an answer must differ from their first byte.
         opener = spell(dialect.opener or "<|python_tag|>")
-        answer = {"x-guidance": {"whitespace_flexible": False}, **answer_schema}
+        answer = narrow_schema(answer_schema)
         return "\n".join([f"start: {opener} calls | answer", f"answer: %json {json.dumps(answer)}", *rules])
 
     rules.append(r"TEXT: /(.|\n)*/")

@@ -118,8 +118,10 @@ def _describe(functions: Sequence[Mapping[str, Any]]) -> str:
             "You can call these tools:",
             *listing,
             "",
-            "To call a tool, answer in exactly this form. If no tool helps, answer in plain words.",
+            "If the request needs one of these tools, call it in exactly this form:",
             example,
+            "",
+            "For any other request, do not call a tool: answer as usual, in plain words.",
         ]
     )
 
