@@ -1,0 +1,94 @@
+"""Starts each system of `benchmarks.peers` afresh, and times one pass over the prompts."""
+
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import yaml
+
+from foredraft import build
+from foredraft.bench.client import ChatClient
+from foredraft.bench.replies import Reply, Run
+
+WARM_UP = [{"role": "user", "content": "Say hello."}]
+QUANTIZATION = {"int8": "weights_int8", "bf16": "no_quant", "int4": "weights_int4"}
+NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 15"
+DRAFT = "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.6"
+
+
+def systems(options, width):
+    """Name -> function from a job to its `Run`, for each system and speculation setting at this width."""
+    found = {"foredraft": lambda job: foredraft(options, width, job)}
+    if options.llama_server:
+        draft = [*DRAFT.split(), "--model-draft", options.gguf / "draft.gguf"]
+        for name, flags in {"plain": [], "n-gram": NGRAM.split(), "draft": draft}.items():
+            found[f"llama.cpp {name}"] = lambda job, flags=flags: llama_cpp(options, width, flags, job)
+    if options.openvino_python:
+        draft = str(options.openvino_models / "draft")
+        for name, (model, count) in {"plain": (None, 0), "lookup": (None, 7), "draft": (draft, 4)}.items():
+            setting = {"model": str(options.openvino_models / width), "draft": model, "draft_tokens": count}
+            found[f"OpenVINO {name}"] = lambda job, setting=setting: openvino(options, setting, job)
+    return found
+
+
+def foredraft(options, width, job):
+    config = yaml.safe_load(options.config.read_text())
+    config["trt_llm"]["build"]["quantization_type"] = QUANTIZATION[width]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "config.yaml")
+        path.write_text(yaml.safe_dump(config))
+        engine = build(path)
+    return timed_server(
+        [sys.executable, "-m", "foredraft", "serve", engine, "--set", f"num_threads={options.threads}"], job
+    )
+
+
+def llama_cpp(options, width, flags, job):
+    command = [options.llama_server, "--model", options.gguf / f"{width}.gguf", "--threads", options.threads]
+    command += ["--parallel", job["clients"], "--ctx-size", 2048 * job["clients"], "--host", "127.0.0.1"]
+    return timed_server([*command, *flags], job)
+
+
+def openvino(options, setting, job):
+    job = job | setting | {"threads": options.threads, "warm_up": WARM_UP}
+    worker = Path(__file__).with_name("peer_openvino.py")
+    done = subprocess.run(
+        [options.openvino_python, worker], input=json.dumps(job), capture_output=True, text=True
+    )
+    if done.returncode:
+        raise RuntimeError(done.stderr[-2000:])
+    result = json.loads(done.stdout.splitlines()[-1])
+    return Run([Reply("", **reply) for reply in result["replies"]], result["wall_s"])
+
+
+def timed_server(command, job):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.NamedTemporaryFile("r") as log:
+        process = subprocess.Popen([*map(str, command), "--port", str(port)], stdout=log, stderr=log)
+        try:
+            deadline = time.monotonic() + 300
+            while not is_ready(url):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(Path(log.name).read_text()[-2000:])
+                time.sleep(0.2)
+            with ChatClient(url) as client:
+                client.chat(WARM_UP, max_tokens=8, temperature=0)
+                sampling = {"max_tokens": job["max_tokens"], "temperature": job["temperature"], "seed": 1}
+                return client.run(job["prompts"], job["clients"], **sampling)
+        finally:
+            process.kill()
+            process.wait()
+
+
+def is_ready(url):
+    try:
+        return httpx.get(f"{url}/health", trust_env=False).is_success
+    except httpx.TransportError:
+        return False

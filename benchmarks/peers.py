@@ -1,0 +1,123 @@
+"""Foredraft against llama.cpp and OpenVINO GenAI, at the same weight width.
+
+For each row, a short screening finds the fastest peer and speculation setting. That one and Foredraft
+then take turns on the whole workload, each freshly started, and the medians are compared. Every run is
+appended to `--log`, and a run that is already there is not repeated.
+"""
+
+import argparse
+import json
+import statistics
+from collections import namedtuple
+from pathlib import Path
+
+from benchmarks.peer_systems import systems
+from foredraft.prompts import read_prompts
+
+Row = namedtuple("Row", "prompts width metric temperature clients", defaults=("decode", 0.0, 1))
+ROWS = {
+    "edit": Row("edit", "int8"),
+    "chat": Row("chat", "int8"),
+    "grounded": Row("grounded", "int8"),
+    "first-token": Row("grounded", "int8", "first_token"),
+    "chat-sampled": Row("chat", "int8", temperature=0.7),
+    "8-clients": Row("chat", "int8", "total", clients=8),
+    **{f"{name}-{width}": Row(name, width) for width in ("bf16", "int4") for name in ("edit", "chat")},
+}
+
+
+def speed(figures, metric):
+    """Larger is better."""
+    return 1 / figures[metric] if metric == "first_token" else figures[metric]
+
+
+class Measurements:
+    def __init__(self, options):
+        self.options = options
+        lines = options.log.read_text().splitlines() if options.log.exists() else []
+        self.known = {tuple(entry["key"]): entry["figures"] for entry in map(json.loads, lines)}
+
+    def take(self, row, name, repeat):
+        """The figures of one run; `repeat` None is the screening. A setting that fails there gives None."""
+        options = self.options
+        count, max_tokens = options.screening if repeat is None else (options.count, options.max_tokens)
+        count = max(count, row.clients)
+        key = (row.prompts, row.width, row.temperature, row.clients, count, max_tokens, name, repeat)
+        if key not in self.known:
+            prompts = [prompt.messages for prompt in read_prompts(getattr(options, row.prompts))]
+            # The screening samples evenly the prompts that are measured afterwards.
+            prompts = prompts[: max(options.count, count)][:: max(options.count // count, 1)][:count]
+            job = {"prompts": prompts, "max_tokens": max_tokens, "temperature": row.temperature}
+            try:
+                run = systems(options, row.width)[name](job | {"clients": row.clients})
+            except RuntimeError as error:
+                if repeat is not None:
+                    raise
+                print(f"{name} cannot run this row: {str(error).strip().splitlines()[-1]}", flush=True)
+                return None
+            self.known[key] = {
+                "decode": run.decode_tokens_per_second,
+                "total": run.tokens_per_second,
+                "first_token": statistics.median(reply.first_token_s for reply in run.replies),
+                "tokens": run.num_tokens,
+            }
+            with options.log.open("a") as log:
+                print(json.dumps({"key": key, "figures": self.known[key]}), file=log)
+        return self.known[key]
+
+
+def compare(measurements, title, options):
+    row = ROWS[title]
+    peers = [name for name in systems(options, row.width) if name != "foredraft"]
+    screened = {name: figures for name in peers if (figures := measurements.take(row, name, None))}
+    ranked = sorted(screened, key=lambda name: speed(screened[name], row.metric), reverse=True)
+    rivals = ranked[:1]
+    if title == "edit":
+        rivals += [name for name in ranked if name.startswith("llama.cpp")][:1]
+    runs = {name: [] for name in ["foredraft", *rivals]}
+    for repeat in range(options.repeats):
+        for name, figures in runs.items():
+            figures.append(measurements.take(row, name, repeat))
+    for name, figures in runs.items():
+        low, *_, high = sorted(run[row.metric] for run in figures * 2)
+        median = statistics.median(run[row.metric] for run in figures)
+        ours, theirs = (
+            statistics.median(speed(run, row.metric) for run in runs[n]) for n in ("foredraft", name)
+        )
+        unit = "s" if row.metric == "first_token" else "tokens/s"
+        ratio = "" if name == "foredraft" else f"  Foredraft is {ours / theirs:.2f}x"
+        print(f"{title:13} {name:17} {median:6.2f} {unit} ({low:.2f} to {high:.2f}){ratio}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("edit", "chat", "grounded"):
+        parser.add_argument(f"--{name}", type=Path, required=True, help=f"the file of {name} prompts")
+    parser.add_argument("--config", type=Path, default=Path("truss_configs/smollm2-1.7b-draft/config.yaml"))
+    parser.add_argument("--llama-server", help="llama.cpp's server, compiled for this CPU")
+    parser.add_argument(
+        "--gguf", type=Path, help="a folder with int8.gguf, bf16.gguf, int4.gguf and draft.gguf"
+    )
+    parser.add_argument("--openvino-python", help="the Python of an environment with openvino-genai")
+    parser.add_argument(
+        "--openvino-models", type=Path, help="a folder with exports int8, bf16, int4 and draft"
+    )
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--count", type=int, default=8, help="prompts from each file")
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--screening", nargs=2, type=int, default=(2, 96), metavar=("PROMPTS", "TOKENS"))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--log", type=Path, required=True, help="JSON Lines; use a new file after any change")
+    options = parser.parse_args()
+    if bool(options.llama_server) != bool(options.gguf):
+        parser.error("--llama-server and --gguf go together")
+    if bool(options.openvino_python) != bool(options.openvino_models):
+        parser.error("--openvino-python and --openvino-models go together")
+    measurements = Measurements(options)
+    for title in options.rows:
+        compare(measurements, title, options)
+
+
+if __name__ == "__main__":
+    main()
