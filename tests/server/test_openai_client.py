@@ -164,7 +164,7 @@ def test_response_formats(client, chat):
 
     parsed = client.chat.completions.parse(model="parrot", messages=say("null"), response_format=Verdict)
     assert parsed.choices[0].message.parsed == Verdict(ok="yes")
-    answer = chat('x"a":1}', response_format={"type": "json_object"}).choices[0].message.content
+    answer = chat('x"a": 1}', response_format={"type": "json_object"}).choices[0].message.content
     assert json.loads(answer) == {"a": 1}
 
 
@@ -204,7 +204,7 @@ def test_with_tools_and_a_format_the_answer_is_a_call_or_fits_the_format(chat):
         "response_format": {"type": "json_schema", "json_schema": {"name": "c", "schema": CITY}},
     }
     assert chat(CALL % "time", **options).choices[0].finish_reason == "tool_calls"
-    assert json.loads(chat('{"city":"Oxlo"}', **options).choices[0].message.content) == {"city": "Oslo"}
+    assert json.loads(chat('{"city": "Oxlo"}', **options).choices[0].message.content) == {"city": "Oslo"}
 
 
 def test_errors_are_the_clients_own(chat):
