@@ -40,6 +40,8 @@ class Run:
 
     replies: Sequence[Reply]
     wall_s: float
+    # How many steps drafted at least 1, 2, ... tokens deep. Only an engine in this process tells.
+    drafted_by_position: Sequence[int] = ()
 
     @property
     def num_tokens(self) -> int:

@@ -10,7 +10,20 @@ import click
 
 from foredraft_runtime.errors import ForedraftError
 
-COMMANDS = ("init", "check", "migrate", "plan", "build", "run", "serve", "verify", "package", "doctor")
+COMMANDS = (
+    "init",
+    "check",
+    "migrate",
+    "plan",
+    "build",
+    "run",
+    "serve",
+    "verify",
+    "bench",
+    "tune",
+    "package",
+    "doctor",
+)
 
 
 class _Stderr(logging.Handler):

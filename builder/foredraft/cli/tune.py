@@ -1,0 +1,125 @@
+"""`foredraft tune`: finds the best speculator for the user's prompts."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from foredraft.cli.workload_options import MAX_CLIENTS, read_workload, workload_options
+from foredraft_runtime.errors import ForedraftError
+
+if TYPE_CHECKING:
+    from foredraft.tune.search import Score
+    from foredraft.tune.tuning import Advice
+
+
+@click.command("tune")
+@click.argument("config", type=click.Path(path_type=Path))
+@workload_options(count=8, repeats=2)
+@click.option(
+    "--concurrency",
+    type=click.IntRange(1, MAX_CLIENTS),
+    default=1,
+    show_default=True,
+    help="The number of clients to tune for.",
+)
+@click.option("--draft", metavar="REPO", help="Try this draft model: a Hugging Face id or a folder.")
+@click.option(
+    "--backend",
+    type=click.Choice(["trtllm", "cpu", "torch"]),
+    help="Back end to tune for. By default, that of the config's deployment.",
+)
+@click.option(
+    "--stand-in",
+    metavar="CONFIG",
+    type=click.Path(path_type=Path),
+    help="For a GPU estimate: measure acceptance on this config's smaller models.",
+)
+@click.option("--write", is_flag=True, help="Also make the change in the file.")
+def command(config: Path, output_format: str, write: bool, **options: Any) -> None:
+    """Find the fastest `speculator` for CONFIG on your prompts, and print it as a diff."""
+    from foredraft.tune.candidates import block_path
+    from foredraft.tune.patching import patch
+    from foredraft.tune.tuning import tune
+
+    search = {name: options.pop(name) for name in ("concurrency", "repeats", "backend", "draft", "stand_in")}
+    advice = tune(config, read_workload(**options), **search)
+    pick, change, failure = advice.pick.candidate, None, None
+    if not pick.is_current:
+        try:
+            change = patch(config, block_path(advice.config), pick.block)
+        except ForedraftError as error:
+            failure = error  # the search's result is still worth printing
+    diff = change.diff() if change else ""
+    if output_format == "json":
+        click.echo(json.dumps(_document(advice, search["concurrency"]) | {"diff": diff}, indent=2))
+    else:
+        click.echo("\n".join(_lines(advice, search["concurrency"])) + "\n" + (diff and "\n" + diff), nl=False)
+    if failure:
+        raise failure
+    if change and write:
+        change.write()
+        click.echo(f"wrote {change.path}", err=True)
+    elif change:
+        click.echo(
+            "hint: `--write` makes this change, and so does piping the output to `patch -p0`", err=True
+        )
+
+
+def _document(advice: Advice, concurrency: int) -> dict[str, Any]:
+    def entry(score: Score) -> dict[str, Any]:
+        return {
+            "label": score.candidate.label,
+            "speculation": score.candidate.speculation.model_dump(),
+            "current": score.candidate.is_current,
+            "basis": score.basis,
+            "gain": asdict(score.gain),
+            "tokens_per_second": score.tokens_per_second,
+            "tokens_per_step": score.tokens_per_step,
+        }
+
+    return {
+        "backend": advice.plan.backend,
+        "estimate": advice.is_estimate,
+        "measured_model": advice.measured_model,
+        "concurrency": concurrency,
+        "pick": entry(advice.pick),
+        "candidates": list(map(entry, advice.scores)),
+    }
+
+
+def _lines(advice: Advice, concurrency: int) -> Iterator[str]:
+    from foredraft.bench.table import aligned, spread
+    from foredraft.tune.tuning import MIN_GAIN
+
+    plan, pick = advice.plan, advice.pick
+    if advice.is_estimate:
+        yield f"ESTIMATE for {plan.device.name} at concurrency {concurrency}. Nothing was timed on that GPU:"
+        yield f"tokens a step are those of {advice.measured_model} here, and step times are a roofline's."
+    else:
+        sizes = "Sizes are ceilings" if advice.config.settings.adaptive else "Sizes run as written"
+        yield f"Measured here on `{plan.backend}` at concurrency {concurrency}. {sizes}."
+    yield ""
+    rows = [
+        (
+            score.candidate.label + " (current)" * score.candidate.is_current,
+            spread(score.gain, ".2f", "x"),
+            f"{score.tokens_per_second:.1f}",
+            f"{score.tokens_per_step:.2f}",
+            score.basis,
+        )
+        for score in advice.scores
+    ]
+    yield from aligned([("speculator", "gain", "tokens/s", "tokens/step", "basis"), *rows])
+    yield ""
+    if pick.candidate.block is None:
+        yield f"Advice: use no speculator. None gains {MIN_GAIN - 1:.0%} on these prompts."
+    else:
+        verb = "keep" if pick.candidate.is_current else "use"
+        gain = f"{'an estimated ' * advice.is_estimate}{pick.gain.median:.2f}x"
+        yield f"Advice: {verb} {pick.candidate.label}, for {gain} the speed of plain decoding."

@@ -1,0 +1,1 @@
+"""Searches for the speculator that is fastest on the user's prompts."""
