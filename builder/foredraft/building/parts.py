@@ -116,9 +116,8 @@ def _copy_description(model: ModelPlan, sources: Sources, folder: Path, is_encod
     for name in DESCRIPTION_NAMES:
         if (checkpoint / name).is_file():
             shutil.copyfile(checkpoint / name, folder / name)
-    # An encoder's tokenizer is loaded by transformers, which also reads BERT's plain word list.
-    names = ["tokenizer.json", "vocab.txt"][: 1 + is_encoder]
-    if model.role == "target" and not any((folder / name).exists() for name in names):
+    # An encoder's builder accepts another form of the tokenizer too.
+    if model.role == "target" and not is_encoder and not (folder / "tokenizer.json").exists():
         raise ForedraftError(
             f"`{sources.name(model.role)}` has no `tokenizer.json`",
             "transformers writes one: `AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)`",

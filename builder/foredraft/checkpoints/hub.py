@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub import HfApi, constants, errors
 from huggingface_hub import try_to_load_from_cache as cached_file
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
@@ -50,7 +50,8 @@ def fetch_from_hub(
 def _download(repository: CheckpointRepository, weights: bool, token: str | None) -> Checkpoint:
     """Every file comes from one commit, even if the branch moves meanwhile."""
     repo, revision = repository.repo, repository.revision or "main"
-    info = HfApi().model_info(repo, revision=revision, token=token, timeout=_TIMEOUT_S)
+    hub = HfApi(endpoint=constants.ENDPOINT, token=token)
+    info = hub.model_info(repo, revision=revision, timeout=_TIMEOUT_S)
     commit, names = str(info.sha), [file.rfilename for file in info.siblings or ()]
     model = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
     folder = model / "snapshots" / commit
@@ -58,13 +59,13 @@ def _download(repository: CheckpointRepository, weights: bool, token: str | None
         # `config.json` comes last, since offline it stands for all of them.
         for name in sorted(contents.small_files(names), key=lambda name: name in contents.CONFIG_NAMES):
             if not (folder / name).is_file():
-                hf_hub_download(repo, name, revision=commit, token=token)
+                hub.hf_hub_download(repo, name, revision=commit)
     if revision != commit:
         _remember_commit(model / "refs" / revision, commit)
     wanted = contents.build_files(names, folder) if weights else []
     if missing := [glob.escape(name) for name in wanted if not (folder / name).is_file()]:
         logger.info("Downloading %s at %s", repo, commit[:8])
-        snapshot_download(repo, revision=commit, token=token, allow_patterns=missing)
+        hub.snapshot_download(repo, revision=commit, allow_patterns=missing)
     return Checkpoint(folder, commit, commit, is_public=not (info.gated or info.private))
 
 

@@ -17,7 +17,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from foredraft.cache import no_room
-from foredraft.checkpoints.contents import CONFIG_NAMES, may_be_needed
+from foredraft.checkpoints.contents import CONFIG_NAMES, build_files, may_be_needed, small_files
 from foredraft_runtime.errors import ForedraftError
 
 LIMIT_VARIABLE = "FOREDRAFT_MAX_ARCHIVE_BYTES"
@@ -73,6 +73,9 @@ def unpack(archive: Path, folder: Path, name: str) -> None:
             f"`{name}` is not a tar or zip file, or is damaged",
             "the address must give the archive itself, not a page about it",
         ) from None
+    # Only the index tells the shards from a second copy of the weights.
+    for relative in set(wanted) - {*small_files(wanted), *build_files(wanted, folder)}:
+        (folder / relative).unlink()
 
 
 @contextmanager

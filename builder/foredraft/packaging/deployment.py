@@ -15,7 +15,7 @@ from foredraft.checks import require_valid
 from foredraft.config import Config, redact
 from foredraft.packaging.files import Files, as_yaml, mark_of, render, under
 from foredraft.packaging.options import Options
-from foredraft.packaging.portable import Portable, make_portable
+from foredraft.packaging.portable import Portable, folder_for, make_portable
 from foredraft.packaging.secrecy import checked_names, split_environment
 from foredraft.packaging.source import source_archive
 from foredraft.plan import make_plan, require_runnable
@@ -167,18 +167,11 @@ def _checked_plan(config: Config, options: Options) -> Plan:
 
 
 def _check_nodes(deployment: Deployment) -> None:
-    if deployment.num_nodes == 1:
-        return
-    if deployment.options.target != "kubernetes":
+    if deployment.num_nodes > 1 and deployment.options.target != "kubernetes":
         raise ForedraftError(
             f"a `{deployment.options.target}` package runs each replica on one machine, "
             f"but `resources.node_count` is {deployment.num_nodes}",
             "use `--target kubernetes`",
-        )
-    if deployment.plan.flow != "pytorch":
-        raise ForedraftError(
-            "built engines run on one machine; only TensorRT-LLM's PyTorch flow spans several",
-            "set `trt_llm.inference_stack: v2`",
         )
 
 
@@ -198,4 +191,10 @@ def _engine_files(engine: Path, config: Config, plan: Plan) -> Files:
     ours, theirs = plan.runtime.model_dump(), manifest.runtime.model_dump()
     if changed := [f"`{key}`" for key in ours if ours[key] != theirs[key]]:
         logger.warning("the engine keeps the settings of its build, which differ in %s", ", ".join(changed))
-    return {name: engine / name for name in (MANIFEST_NAME, *manifest.files)}
+    moved = {name: "/".join(map(folder_for, name.split("/"))) for name in manifest.files}
+    update = {
+        "target": manifest.target.model_copy(update={"folder": folder_for(manifest.target.folder)}),
+        "files": {moved[name]: size for name, size in manifest.files.items()},
+    }
+    files: Files = {new: engine / old for old, new in moved.items()}
+    return files | {MANIFEST_NAME: manifest.model_copy(update=update).model_dump_json(indent=2) + "\n"}

@@ -60,6 +60,11 @@ def make_portable(config: Config, backend: str, options: Options) -> Portable:
     return portable
 
 
+def folder_for(name: str) -> str:
+    """Truss drops every folder named `target` from a build context, whatever `.truss_ignore` says."""
+    return "target-model" if name == "target" else name
+
+
 def repository_sections(document: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each `checkpoint_repository` of a config's data, with a plain name for it."""
     build = document["trt_llm"].get("build") or {}
@@ -87,8 +92,8 @@ def _relocated(
         folder = fetch(repository, config.folder).folder
         names = list_files(folder)
         for name in (*small_files(names), *build_files(names, folder)):
-            portable.files[f"checkpoints/{place}/{name}"] = folder / name
-        return {"repo": f"checkpoints/{place}"}
+            portable.files[f"checkpoints/{folder_for(place)}/{name}"] = folder / name
+        return {"repo": f"checkpoints/{folder_for(place)}"}
     return {}
 
 

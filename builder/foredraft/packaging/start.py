@@ -20,7 +20,7 @@ from foredraft_runtime.errors import ForedraftError
 from foredraft_runtime.manifest import is_engine, read_manifest
 
 if TYPE_CHECKING:
-    from foredraft_runtime.api import Engine
+    from foredraft_runtime.api import Encoder, Engine
     from foredraft_runtime.server import ServerOptions
 
 logger = logging.getLogger("foredraft")
@@ -49,15 +49,15 @@ def find_engine(app: Path) -> Path:
     return building.build(config_from_dict(document, app))
 
 
-def load_engine(app: Path, default_threads: int | None = None) -> Engine:
-    from foredraft_runtime.api import Engine
+def load_engine(app: Path, default_threads: int | None = None) -> Engine | Encoder:
+    from foredraft_runtime.api import load
 
     directory = find_engine(app)
     manifest = read_manifest(directory)
     overrides: dict[str, Any] = {}
     if default_threads and manifest.backend != "trtllm" and manifest.runtime.num_threads is None:
         overrides["num_threads"] = default_threads
-    return Engine.load(directory, **overrides)
+    return load(directory, **overrides)
 
 
 def server_options(*open_paths: str) -> ServerOptions:

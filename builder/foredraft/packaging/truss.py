@@ -35,8 +35,6 @@ def files(config: Config, options: Options) -> Files:
     require_no_secrets(document)
     return under("data", deployment.files) | {
         "config.yaml": as_yaml(document),
-        # Truss's own list drops every folder named `target`, which an engine has.
-        ".truss_ignore": "# Everything in this folder is needed.\n.git\n",
         "README.md": deployment.render("truss.md", minutes=STARTUP_SECONDS // 60),
     }
 
