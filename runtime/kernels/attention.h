@@ -32,7 +32,9 @@ INLINE void copy_head(const Attention& a, const float* from, float* head) {
 }
 
 // 8-bit keys have outlying dimensions, which a rotation of keys and queries spreads.
-INLINE int key_rotation(const Attention& a) { return a.is_8bit ? a.padded_head_size & -a.padded_head_size : 1; }
+INLINE int key_rotation(const Attention& a) {
+  return a.is_8bit ? a.padded_head_size & -a.padded_head_size : 1;
+}
 
 // Copies a query or a key, with its norm and its rotary embedding.
 INLINE void position_head(const Attention& a, int row, int index, const float* norm, float* __restrict head) {
@@ -81,7 +83,8 @@ void store_kv(const Attention& a, int row, int kv_head) {
   else
     for (int i = 0; i < size; i++) store(keys + 2 * (i * kBlockSize + entry), load<uint16_t>(key + 2 * i));
 
-  copy_head(a, a.source + row * a.source_stride + (a.num_heads + a.num_kv_heads + kv_head) * a.head_size, head);
+  copy_head(a, a.source + row * a.source_stride + (a.num_heads + a.num_kv_heads + kv_head) * a.head_size,
+            head);
   encode_head(a, head, values + entry * size * (a.is_8bit ? 1 : 2), values, entry);
 }
 
@@ -93,18 +96,18 @@ struct Fetch {
 constexpr int kScoreBlocks = kTileVectors * kLanes / kBlockSize;
 
 template <class Page, int kRows>
-__attribute__((noinline)) void score_tile(const uint8_t* const* pages, const float* queries, int size, float* scores,
-                                          size_t stride, Fetch fetch) {
+__attribute__((noinline)) void score_tile(const uint8_t* const* pages, const float* queries, int size,
+                                          float* scores, size_t stride, Fetch fetch) {
   Floats sums[kRows][kTileVectors] = {};
   auto lanes = [&](int v) { return v * kLanes % kBlockSize; };
   auto page = [&](int v) { return pages[v * kLanes / kBlockSize]; };
   for (size_t i = 0; i < size_t(size); i++, fetch.offset += fetch.stride) {
-    UNROLL for (int b = 0; b < kScoreBlocks; b++) prefetch_far(pages[kPagesAhead + b] + fetch.offset);
+    UNROLL for (int b = 0; b < kScoreBlocks; b++) prefetch_near(pages[kPagesAhead + b] + fetch.offset);
     Floats keys[kTileVectors];
-    UNROLL for (int v = 0; v < kTileVectors; v++)
-      keys[v] = Page::read(page(v) + (i * kBlockSize + lanes(v)) * Page::kBytes);
-    UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kTileVectors; v++)
-      sums[r][v] = fma(keys[v], splat(queries[r * kHeadStride + i]), sums[r][v]);
+    UNROLL for (int v = 0; v < kTileVectors; v++) keys[v] =
+        Page::read(page(v) + (i * kBlockSize + lanes(v)) * Page::kBytes);
+    UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kTileVectors; v++) sums[r][v] =
+        fma(keys[v], splat(queries[r * kHeadStride + i]), sums[r][v]);
   }
   UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kTileVectors; v++) {
     if constexpr (Page::kBytes == 1) sums[r][v] *= load(page(v) + kBlockSize * size + 4 * lanes(v));
@@ -116,21 +119,21 @@ template <class Page, int kRows, int kVectors>
 __attribute__((noinline)) void value_tile(const uint8_t* const* pages, int num_slots, int size, int column,
                                           const float* weights, size_t stride, float* outputs, Fetch fetch) {
   Floats sums[kRows][kVectors];
-  UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kVectors; v++)
-    sums[r][v] = load(outputs + r * kHeadStride + column + v * kLanes);
+  UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] =
+      load(outputs + r * kHeadStride + column + v * kLanes);
   for (; num_slots > 0; num_slots -= kBlockSize, pages++) {
     const uint8_t *from = *pages + column * Page::kBytes, *ahead = pages[kPagesAhead] + fetch.offset;
     for (const float* end = weights + lesser(num_slots, kBlockSize); weights < end; weights++) {
-      prefetch_far(ahead);
+      prefetch_near(ahead);
       Floats values[kVectors];
       UNROLL for (int v = 0; v < kVectors; v++) values[v] = Page::read(from + v * kLanes * Page::kBytes);
-      UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kVectors; v++)
-        sums[r][v] = fma(values[v], splat(weights[r * stride]), sums[r][v]);
+      UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] =
+          fma(values[v], splat(weights[r * stride]), sums[r][v]);
       from += size * Page::kBytes, ahead += fetch.stride;
     }
   }
   UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kVectors; v++)
-    store(outputs + r * kHeadStride + column + v * kLanes, sums[r][v]);
+      store(outputs + r * kHeadStride + column + v * kLanes, sums[r][v]);
 }
 
 INLINE int first_visible(const Attention& a, const Row& row) {
@@ -140,7 +143,8 @@ INLINE int first_visible(const Attention& a, const Row& row) {
 // Turns the base-2 scores of the slots [begin, end), whole spans, into weights, and returns their sum.
 INLINE float softmax(const Attention& a, const Row& row, float* scores, int begin, int end, int* path) {
   const int first = first_visible(a, row), first_node = first > row.trunk ? first : row.trunk;
-  for (int node = row.node, at = row.position; node >= 0; node = row.parents[node]) path[at--] = row.trunk + node;
+  for (int node = row.node, at = row.position; node >= 0; node = row.parents[node])
+    path[at--] = row.trunk + node;
   for (int at = first_node; at <= row.position; at++) scores[at] = scores[path[at]];
   for (int at = begin; at < first; at++) scores[at] = -kInfinity;
   for (int at = row.position + 1; at < end; at++) scores[at] = -kInfinity;
@@ -170,7 +174,8 @@ INLINE void attend_pages(const Attention& a, Queries q, const AttentionScratch& 
   const Row& last = a.rows[row_of(q.count - 1)];
 
   int begin = last.slot;
-  for (int row = row_of(0); row <= row_of(q.count - 1); row++) begin = lesser(begin, first_visible(a, a.rows[row]));
+  for (int row = row_of(0); row <= row_of(q.count - 1); row++)
+    begin = lesser(begin, first_visible(a, a.rows[row]));
   begin = begin / kSpan * kSpan;
   const int end = last.slot + 1, padded_end = divide_up(end, kSpan) * kSpan;
   const size_t stride = padded_end + 16;
@@ -200,7 +205,8 @@ INLINE void attend_pages(const Attention& a, Queries q, const AttentionScratch& 
     for (int t = 0; t < tiles.count && slot < end; t++)
       with_constant<kAttentionTileRows>(tiles.rows(t), [&](auto rows) {
         score_tile<Page, rows.value>(pages, heads + tiles.first(t) * kHeadStride, size,
-                                     scratch.scores + tiles.first(t) * stride + slot, stride, {t * step * size, step});
+                                     scratch.scores + tiles.first(t) * stride + slot, stride,
+                                     {t * step * size, step});
       });
   }
 
@@ -226,7 +232,8 @@ INLINE void attend_pages(const Attention& a, Queries q, const AttentionScratch& 
           auto tile = column + kColumns <= size ? value_tile<Page, rows.value, kTileVectors>
                                                 : value_tile<Page, rows.value, 16 / kLanes>;
           tile(values + (slot - begin) / kBlockSize, lesser(kSpan, end - slot), size, column,
-               scratch.scores + tiles.first(t) * stride + slot, stride, heads + tiles.first(t) * kHeadStride, fetch);
+               scratch.scores + tiles.first(t) * stride + slot, stride, heads + tiles.first(t) * kHeadStride,
+               fetch);
         });
   }
 

@@ -51,7 +51,8 @@ class Cache {
   int num_heads() const { return int(num_heads_); }
 
   // The slots are checked already.
-  void move_slots(int head, const std::vector<int>& block_table, const std::vector<int>& sources, int start) const {
+  void move_slots(int head, const std::vector<int>& block_table, const std::vector<int>& sources,
+                  int start) const {
     auto keys_of = [&](int slot) {
       return memory_.data() + block_table[slot / kBlockSize] * block_stride_ + head * 2 * page_bytes_;
     };
@@ -68,8 +69,10 @@ class Cache {
   void move_entry(const uint8_t* from, int source, uint8_t* to, int target) const {
     const int size = head_size_;
     for (int i = 0; i < size; i++)
-      std::memmove(to + (i * kBlockSize + target) * kBytes, from + (i * kBlockSize + source) * kBytes, kBytes);
-    std::memmove(to + page_bytes_ + target * size * kBytes, from + page_bytes_ + source * size * kBytes, size * kBytes);
+      std::memmove(to + (i * kBlockSize + target) * kBytes, from + (i * kBlockSize + source) * kBytes,
+                   kBytes);
+    std::memmove(to + page_bytes_ + target * size * kBytes, from + page_bytes_ + source * size * kBytes,
+                 size * kBytes);
     if (kBytes == 1)
       for (size_t steps : {size_t(kBlockSize * size), page_bytes_ + kBlockSize * size})
         std::memmove(to + steps + 4 * target, from + steps + 4 * source, 4);

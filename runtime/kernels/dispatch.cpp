@@ -2,7 +2,9 @@
 
 #include <stdexcept>
 
-#if defined(HAS_neon) && defined(__APPLE__)
+#if defined(HAS_avxvnni)
+#include <cpuid.h>
+#elif defined(HAS_neon) && defined(__APPLE__)
 #include <sys/sysctl.h>
 #elif defined(HAS_neon) && defined(__linux__)
 #include <sys/auxv.h>
@@ -10,7 +12,8 @@
 
 namespace foredraft {
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512bf16_kernels, neon_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avxvnni_kernels, avx512_kernels, avx512bf16_kernels,
+    neon_kernels;
 
 #if defined(HAS_neon)
 static bool has_dot_product() {
@@ -38,7 +41,14 @@ std::vector<const Kernels*> supported_kernels() {
 #endif
 #if defined(HAS_avx2)
   // Every CPU with these two also has F16C.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2_kernels);
+  bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#if defined(HAS_avxvnni)
+  // Some compilers that can emit AVX-VNNI have no name for its CPUID bit.
+  unsigned features = 0, unused;
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+  if (has_avx2 && (features & 1 << 4)) found.push_back(&avxvnni_kernels);
+#endif
+  if (has_avx2) found.push_back(&avx2_kernels);
 #endif
 #if defined(HAS_neon)
   if (has_dot_product()) found.push_back(&neon_kernels);

@@ -10,31 +10,38 @@
 namespace foredraft {
 namespace {
 
-#ifndef XS
-#define XS 8
-#endif
-#ifndef XB
-#define XB 4096
-#endif
-#ifndef XT
-#define XT 2
-#endif
-constexpr size_t kStreams = XS, kStreamBytes = XB, kBlockBytes = kStreams * kStreamBytes;
+constexpr size_t kStreams = 8, kStreamBytes = 4096, kBlockBytes = kStreams * kStreamBytes;
 constexpr size_t kRoundBytes = kStreams * 64;
+
+typedef uintptr_t Addresses __attribute__((vector_size(VECTOR_BYTES)));
+constexpr size_t kAddressLanes = VECTOR_BYTES / sizeof(uintptr_t);
+constexpr uintptr_t kCounting[kStreams] = {0, 1, 2, 3, 4, 5, 6, 7};
+
+// Where a panel's results go. They too are fetched, or each row's store would wait for memory.
+struct Targets {
+  float* first;
+  size_t stride;
+  int num_rows, width;
+};
 
 // The cache lines to fetch while one chunk is multiplied.
 struct FetchList {
-  const uint8_t* lines[(kChunkLines + 1 + kMaxExact / 2) * kLineBytes / 64 + 2 * kStreams + 5];
+  alignas(64) const
+      uint8_t* lines[(kChunkLines + 1 + kMaxExact / 2) * kLineBytes / 64 + 2 * kStreams + 2 * kMaxRows + 5];
   int count;
 
   // For the chunk of `size` bytes at `weights`, which lies in `route.now`.
-  INLINE void fill(const Route& route, const uint8_t* weights, size_t size) {
+  INLINE void fill(const Route& route, const uint8_t* weights, size_t size, const Targets* targets) {
     const size_t distance = route.now.size < kBlockBytes ? route.now.size : kBlockBytes;
     const size_t begin = weights - route.now.data + distance, end = begin + size;
     count = 0;
     append(route.now, begin, end);
     if (end > route.now.size)
       append(route.next, begin > route.now.size ? begin - route.now.size : 0, end - route.now.size);
+    if (targets)
+      for (int r = 0; r < targets->num_rows; r++)
+        for (int column = 0; column < targets->width; column += 16)
+          lines[count++] = reinterpret_cast<const uint8_t*>(targets->first + r * targets->stride + column);
     // Loops may run a little past the count.
     for (int i = count; i < count + 5; i++) lines[i] = weights;
   }
@@ -44,9 +51,16 @@ struct FetchList {
     for (size_t at = (begin + kRoundBytes - 1) / kRoundBytes * kRoundBytes; at < end;) {
       const size_t block = at / kBlockBytes * kBlockBytes, left = extent.size - block;
       const size_t stride = left < kBlockBytes ? (left + kRoundBytes - 1) / kRoundBytes * 64 : kStreamBytes;
-      const uint8_t* line = extent.data + block + (at - block) / kStreams;
-      for (; at < end && at < block + kBlockBytes; at += kRoundBytes, line += 64, count += kStreams)
-        UNROLL for (size_t stream = 0; stream < kStreams; stream++) lines[count + stream] = line + stream * stride;
+      const uintptr_t first = uintptr_t(extent.data) + block + (at - block) / kStreams;
+      const size_t stop = end < block + kBlockBytes ? end : block + kBlockBytes;
+      const int num_rounds = (stop - at + kRoundBytes - 1) / kRoundBytes;
+      // In vectors, because memory idles until the list is ready.
+      for (size_t stream = 0; stream < kStreams; stream += kAddressLanes) {
+        Addresses round = first + (load<Addresses>(kCounting) + stream) * stride;
+        const uint8_t** to = lines + count + stream;
+        for (int i = 0; i < num_rounds; i++, round += 64) store(to + i * kStreams, round);
+      }
+      at += num_rounds * kRoundBytes, count += num_rounds * kStreams;
     }
   }
 };
@@ -56,6 +70,7 @@ struct Fetcher {
   const uint8_t* const* lines;
   // In 65536ths of a line. The rate is for one step, and a step fetches at most 5 lines.
   uint32_t done, rate;
+  // Fetching into the first-level cache is faster, but gets in the way when a chunk is read more than once.
   bool is_near;
 
   INLINE void step() {
@@ -76,7 +91,8 @@ struct Fetcher {
 };
 
 INLINE Fetcher spread(const FetchList& list, int first, int num_steps, bool is_near) {
-  return {list.lines + first, 0, first < list.count ? uint32_t((list.count - first) << 16) / num_steps : 0, is_near};
+  return {list.lines + first, 0, first < list.count ? uint32_t((list.count - first) << 16) / num_steps : 0,
+          is_near};
 }
 
 }  // namespace

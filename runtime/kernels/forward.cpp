@@ -11,9 +11,12 @@ void Model::append_rows(const Segment& segment) {
   const int64_t count = segment.token_ids.size(), end = segment.start + count;
   const std::vector<int>& parents = segment.parents;
   require(segment.start >= 0 && end <= 1 << 30, "a segment's start is out of range");
-  require(segment.num_logits >= 0 && segment.num_logits <= count, "a segment asks for more logits than it has rows");
+  require(segment.num_logits >= 0 && segment.num_logits <= count,
+          "a segment asks for more logits than it has rows");
   require(int64_t(parents.size()) <= end, "a tree has more nodes than its sequence has slots");
   cache_.check_table(segment.block_table, end);
+  if (segment.adapter && (adapters_.empty() || adapters_.back() != segment.adapter)) admit(*segment.adapter);
+  adapters_.insert(adapters_.end(), count, segment.adapter);
 
   const int trunk = int(end - parents.size());
   std::vector<int> depths(parents.size());
@@ -34,7 +37,7 @@ void Model::append_rows(const Segment& segment) {
 void Model::forward(const std::vector<Segment>& segments, float* logits, size_t num_logits, size_t width) {
   auto turn = pool_->acquire();
   require(has_logits_, "the model has no output head");
-  rows_.clear(), is_wanted_.clear();
+  rows_.clear(), is_wanted_.clear(), adapters_.clear();
   for (const Segment& segment : segments) append_rows(segment);
   require(num_logits == size_t(std::count(is_wanted_.begin(), is_wanted_.end(), 1)) &&
               width == size_t(shape_.vocab_size),
@@ -44,7 +47,7 @@ void Model::forward(const std::vector<Segment>& segments, float* logits, size_t 
   const size_t total = rows_.size(), num_slices = count_of<size_t>(total, kMaxRows);
   for (size_t i = 0; i < num_slices; i++) {
     size_t first = total * i / num_slices, end = total * (i + 1) / num_slices;
-    Slice slice = {&rows_[first], &is_wanted_[first], int(end - first), logits};
+    Slice slice = {&rows_[first], &is_wanted_[first], int(end - first), logits, &adapters_[first]};
     plan_attention(slice);
     for (const auto& op : ops_)
       if (slice.num_rows) std::visit([&](const auto& known) { run(known, slice); }, op);
@@ -53,7 +56,9 @@ void Model::forward(const std::vector<Segment>& segments, float* logits, size_t 
 }
 
 static size_t score_bytes(size_t num_slots) { return kMaxQueries * (num_slots + 16) * sizeof(float); }
-static size_t page_list_bytes(size_t num_slots) { return (2 * num_slots / kBlockSize + 16) * sizeof(uint8_t*); }
+static size_t page_list_bytes(size_t num_slots) {
+  return (2 * num_slots / kBlockSize + 16) * sizeof(uint8_t*);
+}
 
 void Model::plan_attention(const Slice& slice) {
   const int half = shape_.head_size / 2, group = shape_.num_heads / shape_.num_kv_heads;
@@ -72,13 +77,15 @@ void Model::plan_attention(const Slice& slice) {
 
   queries_.clear();
   for (int first = 0, end; first < slice.num_rows; first = end) {
-    for (end = first; end < slice.num_rows && slice.rows[end].block_table == slice.rows[first].block_table;) end++;
+    for (end = first; end < slice.num_rows && slice.rows[end].block_table == slice.rows[first].block_table;)
+      end++;
     // Queries that share a head share its loads, unless that would leave threads without work.
     int count = (end - first) * group, num_parts = count_of(count, kMaxQueries);
     if (end - first == slice.num_rows) {
       num_parts = std::max(num_parts, std::min(count, pool_->size() / shape_.num_kv_heads));
       int num_items = num_parts * shape_.num_kv_heads;
-      if (num_items < 2 * pool_->size() && num_items % pool_->size() && count >= 8 * num_parts) num_parts *= 2;
+      if (num_items < 2 * pool_->size() && num_items % pool_->size() && count >= 8 * num_parts)
+        num_parts *= 2;
     }
     for (int head = 0; head < shape_.num_kv_heads; head++)
       for (int part = 0; part < num_parts; part++) {
@@ -116,22 +123,25 @@ static Route route_of(const Pool& pool, const ProductOp& op, int panel, int thre
 void Model::run(const ProductOp& op, Slice& slice) {
   const Matrix& m = op.matrix;
   const bool is_head = op.target == kLogits;
-  const Product product = {m,
-                           op.input_scale.data(),
-                           op.norm_epsilon,
-                           op.bias.empty() ? nullptr : op.bias.data(),
-                           op.output,
-                           slice.num_rows,
-                           is_head ? m.outputs : buffers_[op.target].width,
-                           buffers_[op.source].row(0),
-                           is_head ? slice.logits : buffers_[op.target].row(0),
-                           buffers_[op.source].stride,
-                           is_head ? size_t(m.outputs) : buffers_[op.target].stride,
-                           values_.data(),
-                           scales_.data<float>(),
-                           sums_.data<int32_t>(),
-                           exact_.data<float>()};
-  pool_->run(slice.num_rows, [&](int row, int thread) { kernels_.prepare(product, row, scratch_[thread].data<float>()); });
+  Product product = {m,
+                     op.input_scale.data(),
+                     op.norm_epsilon,
+                     op.bias.empty() ? nullptr : op.bias.data(),
+                     op.output,
+                     slice.num_rows,
+                     is_head ? m.outputs : buffers_[op.target].width,
+                     buffers_[op.source].row(0),
+                     is_head ? slice.logits : buffers_[op.target].row(0),
+                     buffers_[op.source].stride,
+                     is_head ? size_t(m.outputs) : buffers_[op.target].stride,
+                     values_.data(),
+                     scales_.data<float>(),
+                     sums_.data<int32_t>(),
+                     exact_.data<float>(),
+                     nullptr};
+  product.addends = run_adapters(op.index, product, slice);
+  pool_->run(slice.num_rows,
+             [&](int row, int thread) { kernels_.prepare(product, row, scratch_[thread].data<float>()); });
 
   // A band's inputs stay in the second-level cache while the weights stream past them.
   constexpr int kBandBytes = 512 << 10, kMinBandRows = 48;
@@ -174,8 +184,9 @@ void Model::run(const SelectOp& op, Slice& slice) {
   for (int row = 0; row < slice.num_rows; row++) {
     if (!slice.is_wanted[row]) continue;
     if (row != num_kept)
-      for (int index : op.buffers) std::copy_n(buffers_[index].row(row), buffers_[index].width, buffers_[index].row(num_kept));
-    num_kept++;
+      for (int index : op.buffers)
+        std::copy_n(buffers_[index].row(row), buffers_[index].width, buffers_[index].row(num_kept));
+    slice.adapters[num_kept++] = slice.adapters[row];
   }
   slice.num_rows = num_kept;
 }

@@ -3,8 +3,9 @@
 #include "product.h"
 
 #define TABLE(name) TABLE_OF(name)
-#define TABLE_OF(name) \
-  extern const Kernels name##_kernels = {#name, rotate, prepare, multiply, store_kv, attend, top_candidates, read}
+#define TABLE_OF(name)                                                               \
+  extern const Kernels name##_kernels = {#name,    rotate, prepare,        multiply, \
+                                         store_kv, attend, top_candidates, read}
 
 namespace foredraft {
 

@@ -34,7 +34,7 @@ constexpr uint8_t kInt4Levels[16] = {1, 32, 54, 71, 83, 95, 105, 115, 125, 135, 
 constexpr uint8_t kInt4Offsets[16] = {0, 6, 10, 16};
 constexpr float kInt4Deviation = 41.4f;
 
-constexpr int kMaxExact = 16;
+constexpr int kMaxExact = 8;
 
 struct Matrix {
   const uint8_t* data;
@@ -43,8 +43,9 @@ struct Matrix {
   int group;     // Inputs that share a scale.
   int rotation;  // Size of the Hadamard blocks applied to weights and inputs alike; 0 for none.
   size_t panel_bytes;
-  // Inputs too large to round. They count as zero in the integer sums, and a panel ends with their bf16 lines.
-  int num_exact, exact[kMaxExact];
+  // Inputs too large to round. They count as zero in the integer sums, and a panel ends with their bf16
+  // lines.
+  int num_exact, exact[kMaxExact];  // None, or kMaxExact of them.
 };
 
 // What a product does with its results. For `swiglu` a panel is 16 gates and then their 16 values.
@@ -65,6 +66,8 @@ struct Product {
   float* scales;    // [row]
   int32_t* sums;    // [group][row]
   float* exact;     // [row][kMaxExact]
+  // LoRA: for each row, null or what to add to its sums, laid out as the bias. Null if no row has any.
+  const float* const* addends;
 };
 
 struct Extent {

@@ -10,7 +10,8 @@ static ModelShape checked(ModelShape shape) {
     require(count >= 1 && count <= 4096, "the number of layers or heads is out of range");
   require(shape.num_heads % shape.num_kv_heads == 0, "the KV heads do not divide the heads");
   require(shape.head_size >= 2 && shape.head_size <= kMaxHeadSize, "the head size is out of range");
-  require(2 * shape.frequencies.size() == size_t(shape.head_size), "each pair of dimensions needs a frequency");
+  require(2 * shape.frequencies.size() == size_t(shape.head_size),
+          "each pair of dimensions needs a frequency");
   return shape;
 }
 
@@ -41,13 +42,14 @@ void Model::add(EmbedOp op) {
   require(!has_selected_, "tokens must be embedded before rows are selected");
   require(m.format == Format::bf16 || (m.format == Format::int8 && m.group == m.padded_inputs),
           "an embedding must be bf16, or int8 without groups");
-  require(m.outputs == shape_.vocab_size && m.inputs == width_of(op.target) && op.scale.size() == size_t(m.inputs),
+  require(m.outputs == shape_.vocab_size && m.inputs == width_of(op.target) &&
+              op.scale.size() == size_t(m.inputs),
           "the embedding has the wrong shape");
   for (Region& scratch : scratch_) scratch.reserve(m.padded_inputs * sizeof(float));
   ops_.push_back(std::move(op));
 }
 
-void Model::add(ProductOp op) {
+int Model::add(ProductOp op) {
   const Matrix& m = op.matrix;
   require(m.inputs == width_of(op.source) && op.input_scale.size() == size_t(m.inputs),
           "a matrix does not fit its input");
@@ -71,7 +73,9 @@ void Model::add(ProductOp op) {
     }
   sums_.reserve(kMaxRows * (m.padded_inputs / m.group) * sizeof(int32_t));
   for (Region& scratch : scratch_) scratch.reserve(m.padded_inputs * sizeof(float));
+  const int index = op.index = int(ops_.size());
   ops_.push_back(std::move(op));
+  return index;
 }
 
 void Model::add(AttentionOp op) {
@@ -121,10 +125,12 @@ void Model::move_slots(const std::vector<int>& block_table, const std::vector<in
   }
   cache_.check_table(block_table, end);
   if (is_in_place) return;
-  pool_->run(cache_.num_heads(), [&](int head, int) { cache_.move_slots(head, block_table, sources, start); });
+  pool_->run(cache_.num_heads(),
+             [&](int head, int) { cache_.move_slots(head, block_table, sources, start); });
 }
 
-void Model::top_candidates(const float* logits, int num_rows, int width, int k, int32_t* ids, float* probabilities) {
+void Model::top_candidates(const float* logits, int num_rows, int width, int k, int32_t* ids,
+                           float* probabilities) {
   require(k >= 1 && k <= width, "k must be from 1 to the width of the logits");
   auto turn = pool_->acquire();
   pool_->run(num_rows, [&](size_t row, int) {

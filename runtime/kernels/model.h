@@ -1,6 +1,7 @@
 // A model as a list of operations on buffers of rows, and the forward pass that runs the list.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <variant>
 #include <vector>
@@ -11,10 +12,22 @@
 
 namespace foredraft {
 
+// What a LoRA adapter adds to one product: up * down * input.
+struct LowRank {
+  Matrix down, up;
+  std::vector<float> input_scale;
+};
+
+struct Adapter {
+  void add(int product, LowRank factors);
+  std::map<int, LowRank> by_product;  // By the product's place among the model's operations.
+};
+
 // As `Segment` in foredraft_runtime.engine.runner.
 struct Segment {
   std::vector<int> token_ids, block_table, parents;
   int start, num_logits;
+  const Adapter* adapter;
 };
 
 // The target that stands for the array that a pass returns.
@@ -33,6 +46,7 @@ struct ProductOp {
   std::vector<float> input_scale, bias;
   float norm_epsilon;
   Output output;
+  int index = 0;     // Its place among the operations.
   Matrix next = {};  // The next product's, which the threads start to fetch as they finish this one.
 };
 
@@ -61,7 +75,7 @@ class Model {
 
   int add_buffer(int width);
   void add(EmbedOp op);
-  void add(ProductOp op);
+  int add(ProductOp op);  // Returns its place among the operations.
   void add(AttentionOp op);
   void add(SelectOp op);
 
@@ -72,7 +86,8 @@ class Model {
   void move_slots(const std::vector<int>& block_table, const std::vector<int>& sources, int start);
 
   void forward(const std::vector<Segment>& segments, float* logits, size_t num_logits, size_t width);
-  void top_candidates(const float* logits, int num_rows, int width, int k, int32_t* ids, float* probabilities);
+  void top_candidates(const float* logits, int num_rows, int width, int k, int32_t* ids,
+                      float* probabilities);
 
  private:
   struct Buffer {
@@ -88,10 +103,13 @@ class Model {
     const uint8_t* is_wanted;
     int num_rows;
     float* logits;
+    const Adapter** adapters;  // For each row.
   };
 
   int width_of(int buffer) const;
   void append_rows(const Segment& segment);
+  void admit(const Adapter& adapter);
+  const float* const* run_adapters(int index, const Product& own, const Slice& slice);
   void plan_attention(const Slice& slice);
   void run(const EmbedOp& op, Slice& slice);
   void run(const ProductOp& op, Slice& slice);
@@ -109,6 +127,10 @@ class Model {
   // Working memory of a pass.
   std::vector<Row> rows_;
   std::vector<uint8_t> is_wanted_;
+  std::vector<const Adapter*> adapters_;
+  std::vector<const float*> addend_rows_;
+  std::vector<float> ones_;
+  Region reduced_, addends_;
   std::vector<float> rotary_;
   std::vector<Queries> queries_;
   size_t num_slots_ = 0;

@@ -87,7 +87,8 @@ struct Int4Table {
         errors[i][offset] = INFINITY;
         for (int nibble = 0; nibble < 16; nibble++) {
           float miss = (i - kReach) / 2.0f - value(nibble, offset);
-          if (miss * miss < errors[i][offset]) errors[i][offset] = miss * miss, nibbles[i][offset] = uint8_t(nibble);
+          if (miss * miss < errors[i][offset])
+            errors[i][offset] = miss * miss, nibbles[i][offset] = uint8_t(nibble);
         }
       }
   }
@@ -131,11 +132,14 @@ float pack_int4(const float* weights, int count, uint8_t* to) {
     for (int j = 0; j < 4; j++) squares[j] += double(weights[i + j]) * weights[i + j];
   float deviation = float(std::sqrt((squares[0] + squares[1] + squares[2] + squares[3]) / count));
   // The second bound keeps every weight within the table.
-  float step = std::max({deviation / kInt4Deviation, 2.01f * peak_of(weights, count) / Int4Table::kReach, 1e-30f});
-  // Weights with heavier tails than the normal's do better with a wider step.
-  constexpr float kWiden = 1.08f;
+  float step =
+      std::max({deviation / kInt4Deviation, 2.01f * peak_of(weights, count) / Int4Table::kReach, 1e-30f});
+  // Normal weights lose 0.0044 of their energy. Those with heavier tails do better with a wider step.
+  constexpr float kWiden = 1.08f, kGoodEnough = 0.0052f;
   float error = encode_int4(weights, count, step, to);
-  for (float wider; (wider = encode_int4(weights, count, step * kWiden, to)) < error; step *= kWiden) error = wider;
+  if (error <= kGoodEnough * deviation * deviation * count) return step;
+  for (float wider; (wider = encode_int4(weights, count, step * kWiden, to)) < error; step *= kWiden)
+    error = wider;
   encode_int4(weights, count, step, to);
   return step;
 }
@@ -145,13 +149,16 @@ float pack_int4(const float* weights, int count, uint8_t* to) {
 Matrix describe_matrix(Format format, int outputs, int inputs, int group, int rotation,
                        const std::vector<int>& exact) {
   // Beyond this many inputs an integer sum could overflow.
-  require(outputs >= 1 && outputs <= 1 << 24 && inputs >= 1 && inputs <= 1 << 17, "a matrix's shape is out of range");
+  require(outputs >= 1 && outputs <= 1 << 24 && inputs >= 1 && inputs <= 1 << 17,
+          "a matrix's shape is out of range");
   bool can_group = format == Format::int8 || format == Format::uniform_int4;
-  require(group == 0 || (can_group && (group == 32 || group == 64 || group == 128)), "unsupported group size");
+  require(group == 0 || (can_group && (group == 32 || group == 64 || group == 128)),
+          "unsupported group size");
   int padded = round_up(inputs, std::max(group, 64));
   bool can_rotate = format != Format::bf16 && rotation >= 16 && !(rotation & (rotation - 1));
   require(rotation == 0 || (can_rotate && padded % rotation == 0), "unsupported rotation");
-  require(exact.empty() || ((exact.size() == 8 || exact.size() == 16) && format != Format::bf16 && group == 0), "unsupported exact inputs");
+  require(exact.empty() || (exact.size() == kMaxExact && format != Format::bf16 && group == 0),
+          "unsupported exact inputs");
   if (group == 0) group = padded;
   size_t scale_bytes = format == Format::bf16 ? 0 : padded / group * kLineBytes;
   size_t panel_bytes = data_bytes(format, padded) + scale_bytes + data_bytes(Format::bf16, exact.size());
@@ -163,7 +170,9 @@ Matrix describe_matrix(Format format, int outputs, int inputs, int group, int ro
   return matrix;
 }
 
-size_t matrix_bytes(const Matrix& matrix) { return count_of(matrix.outputs, kPanelOutputs) * matrix.panel_bytes; }
+size_t matrix_bytes(const Matrix& matrix) {
+  return count_of(matrix.outputs, kPanelOutputs) * matrix.panel_bytes;
+}
 
 bool pack_output(const Kernels& kernels, const Matrix& m, float* weights, uint8_t* panel, int column) {
   if (!(peak_of(weights, m.padded_inputs) < 1e30f)) return false;

@@ -93,7 +93,8 @@ struct Pool::State {
   void work(int thread) {
     int size = int(shares.size()), num_done = 0;
     for (int i = 0, item; i < size; i++)
-      for (Share& share = shares[(thread + i) % size]; share.take(i == 0, item); num_done++) call(body, item, thread);
+      for (Share& share = shares[(thread + i) % size]; share.take(i == 0, item); num_done++)
+        call(body, item, thread);
     if (num_done && num_unfinished.fetch_sub(num_done) == num_done) finished.notify();
   }
 
@@ -124,7 +125,8 @@ std::shared_ptr<Pool> Pool::shared(int num_threads) {
 
 Pool::Pool(int num_threads) : size_(num_threads), state_(std::make_shared<State>(num_threads)) {
   try {
-    for (int thread = 1; thread < size_; thread++) std::thread([state = state_, thread] { state->serve(thread); }).detach();
+    for (int thread = 1; thread < size_; thread++)
+      std::thread([state = state_, thread] { state->serve(thread); }).detach();
   } catch (...) {
     state_->stop();
     throw;
@@ -137,7 +139,8 @@ void Pool::share_out(int num_items, Call call, const void* body) {
   State& state = *state_;
   state.call = call, state.body = body;
   state.num_unfinished.store(num_items, std::memory_order_relaxed);
-  for (int i = 0; i < size_; i++) state.shares[i].assign(share_begin(num_items, i), share_begin(num_items, i + 1));
+  for (int i = 0; i < size_; i++)
+    state.shares[i].assign(share_begin(num_items, i), share_begin(num_items, i + 1));
   state.generation++;
   state.started.notify();
   state.work(0);

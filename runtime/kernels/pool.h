@@ -31,7 +31,9 @@ class Pool {
       for (int item = 0; item < num_items; item++) body(item, 0);
       return;
     }
-    Call call = [](const void* erased, int item, int thread) { (*static_cast<const Body*>(erased))(item, thread); };
+    Call call = [](const void* erased, int item, int thread) {
+      (*static_cast<const Body*>(erased))(item, thread);
+    };
     share_out(num_items, call, &body);
   }
 

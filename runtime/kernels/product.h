@@ -20,13 +20,15 @@ struct Bf16Dot {
     Words bits = load<Words>(from);
     return {Floats(bits << 16), Floats(bits & 0xffff0000)};
   }
-  static INLINE Pair inputs(const uint8_t* from) { return {splat(load<float>(from)), splat(load<float>(from + 4))}; }
+  static INLINE Pair inputs(const uint8_t* from) {
+    return {splat(load<float>(from)), splat(load<float>(from + 4))};
+  }
   static INLINE Sum add(Sum sum, Pair w, Pair x) { return fma(w.odd, x.odd, fma(w.even, x.even, sum)); }
 };
 #endif
 
 template <class Dot>
-constexpr int kChunkBytes = kChunkLines * Dot::kInputBytes;
+constexpr int kChunkBytes = kChunkLines* Dot::kInputBytes;
 
 // Where a row's inputs for a line of weights lie.
 template <class Dot>
@@ -40,7 +42,8 @@ void prepare(const Product& p, int row, float* scratch) {
   const float* source = p.source + row * p.source_stride;
   const int count = m.padded_inputs;
   float factor = p.norm_epsilon < 0 ? 1 : inverse_rms(source, m.inputs, p.norm_epsilon);
-  for (int i = 0; i < count; i += kLanes) store(scratch + i, load(source + i) * factor * load(p.input_scale + i));
+  for (int i = 0; i < count; i += kLanes)
+    store(scratch + i, load(source + i) * factor * load(p.input_scale + i));
 
   if (m.format == Format::bf16) {
     for (int i = 0; i < count; i += kLanes) {
@@ -51,7 +54,8 @@ void prepare(const Product& p, int row, float* scratch) {
     }
     return;
   }
-  for (int i = 0; i < m.num_exact; i++) p.exact[row * kMaxExact + i] = scratch[m.exact[i]], scratch[m.exact[i]] = 0;
+  for (int i = 0; i < m.num_exact; i++)
+    p.exact[row * kMaxExact + i] = scratch[m.exact[i]], scratch[m.exact[i]] = 0;
   if (m.rotation) rotate(scratch, count, m.rotation);
   float step = int8_step(scratch, count), inverse = 1 / step;
   p.scales[row] = step;
@@ -74,14 +78,9 @@ __attribute__((noinline)) void multiply_tile(const uint8_t* weights, const uint8
                                              uint32_t* results, bool is_first, Fetcher fetcher) {
   using Sum = typename Dot::Sum;
   Sum sums[kRows][kTileVectors];
-  UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kTileVectors; v++)
-    sums[r][v] = is_first ? Sum{} : load<Sum>(results + r * kPanelOutputs + v * kLanes);
-  const uint8_t* next_inputs = inputs + kRows * kChunkBytes<Dot>;
+  UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kTileVectors; v++) sums[r][v] =
+      is_first ? Sum{} : load<Sum>(results + r * kPanelOutputs + v * kLanes);
   auto multiply_line = [&]() __attribute__((always_inline)) {
-    if constexpr (kRows > 4) {
-      prefetch_near(next_inputs);
-      next_inputs += kRows * Dot::kInputBytes;
-    }
     decltype(Dot::weights(weights)) w[kTileVectors];
     UNROLL for (int v = 0; v < kTileVectors; v++) w[v] = Dot::weights(weights + v * VECTOR_BYTES);
     UNROLL for (int r = 0; r < kRows; r++) {
@@ -97,7 +96,7 @@ __attribute__((noinline)) void multiply_tile(const uint8_t* weights, const uint8
     multiply_line();
   } while (weights < end);
   UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kTileVectors; v++)
-    store(results + r * kPanelOutputs + v * kLanes, sums[r][v]);
+      store(results + r * kPanelOutputs + v * kLanes, sums[r][v]);
 }
 
 constexpr int kTileOutputs = kTileVectors * kLanes;
@@ -107,12 +106,14 @@ template <class Dot>
 INLINE void multiply_chunk(const uint8_t* weights, const uint8_t* inputs, int num_lines, const Tiles& tiles,
                            uint32_t* results, bool is_first, const FetchList& list, int num_fetched) {
   int num_passes = tiles.count * (kPanelOutputs / kTileOutputs);
-  Fetcher fetcher = spread(list, num_fetched, num_passes * num_lines / 2, tiles.count <= XT);
+  Fetcher fetcher = spread(list, num_fetched, num_passes * num_lines / 2, tiles.count == 1);
   for (int t = 0; t < tiles.count; t++)
-    for (int column = 0; column < kPanelOutputs; column += kTileOutputs, fetcher.done += fetcher.rate * (num_lines / 2))
+    for (int column = 0; column < kPanelOutputs;
+         column += kTileOutputs, fetcher.done += fetcher.rate * (num_lines / 2))
       with_constant<Dot::kTileRows>(tiles.rows(t), [&](auto rows) {
-        multiply_tile<Dot, rows.value>(weights + 4 * column, inputs + tiles.first(t) * kChunkBytes<Dot>, num_lines,
-                                       results + tiles.first(t) * kPanelOutputs + column, is_first, fetcher);
+        multiply_tile<Dot, rows.value>(weights + 4 * column, inputs + tiles.first(t) * kChunkBytes<Dot>,
+                                       num_lines, results + tiles.first(t) * kPanelOutputs + column, is_first,
+                                       fetcher);
       });
 }
 
@@ -143,37 +144,38 @@ INLINE void decode_uniform_int4(const uint8_t* from, uint8_t* to, int num_lines)
     }
 }
 
-INLINE void multiply_bf16(const Product& p, const Route& route, const uint8_t* weights, int first_row, int num_rows, uint32_t* results) {
-  const Tiles tiles(num_rows, Bf16Dot::kTileRows);
+INLINE void multiply_bf16(const Product& p, const Route& route, const uint8_t* weights, int first_row,
+                          const Targets& targets, uint32_t* results) {
+  const Tiles tiles(targets.num_rows, Bf16Dot::kTileRows);
   for (int line = 0, end = p.matrix.padded_inputs / 2; line < end; line += kChunkLines) {
     int num_lines = lesser(kChunkLines, end - line);
     const uint8_t* chunk = weights + line * kLineBytes;
     FetchList list;
-    list.fill(route, chunk, num_lines * kLineBytes);
-    multiply_chunk<Bf16Dot>(chunk, inputs_at<Bf16Dot>(p, first_row, line), num_lines, tiles, results, line == 0,
-                            list, 0);
+    list.fill(route, chunk, num_lines * kLineBytes, line ? nullptr : &targets);
+    multiply_chunk<Bf16Dot>(chunk, inputs_at<Bf16Dot>(p, first_row, line), num_lines, tiles, results,
+                            line == 0, list, 0);
   }
 }
 
-template <int kCount>
 INLINE void add_exact(const uint8_t* lines, const float* inputs, int num_rows, uint32_t* results) {
   for (int column = 0; column < kPanelOutputs; column += kLanes) {
-    Floats weights[kCount];
-    UNROLL for (int i = 0; i < kCount; i += 2) {
+    Floats weights[kMaxExact];
+    UNROLL for (int i = 0; i < kMaxExact; i += 2) {
       Words bits = load<Words>(lines + i / 2 * kLineBytes + 4 * column);
       weights[i] = Floats(bits << 16), weights[i + 1] = Floats(bits & 0xffff0000);
     }
     for (int r = 0; r < num_rows; r++) {
       Floats sum = load(results + r * kPanelOutputs + column);
-      UNROLL for (int i = 0; i < kCount; i++) sum = fma(weights[i], splat(inputs[r * kMaxExact + i]), sum);
+      UNROLL for (int i = 0; i < kMaxExact; i++) sum = fma(weights[i], splat(inputs[r * kMaxExact + i]), sum);
       store(results + r * kPanelOutputs + column, sum);
     }
   }
 }
 
-INLINE void multiply_integers(const Product& p, const Route& route, const uint8_t* weights, int first_row, int num_rows,
-                              uint32_t* results) {
+INLINE void multiply_integers(const Product& p, const Route& route, const uint8_t* weights, int first_row,
+                              const Targets& targets, uint32_t* results) {
   const Matrix& m = p.matrix;
+  const int num_rows = targets.num_rows;
   const Tiles tiles(num_rows, Int8Dot::kTileRows);
   alignas(64) uint8_t decoded[kChunkLines * kLineBytes];
   alignas(64) uint32_t group_sums[kMaxRows * kPanelOutputs];
@@ -181,33 +183,43 @@ INLINE void multiply_integers(const Product& p, const Route& route, const uint8_
   for (int group = 0, first = 0; first < m.padded_inputs / 4; group++, first += m.group / 4) {
     for (int line = first, end = first + m.group / 4; line < end; line += kChunkLines) {
       int num_lines = lesser(kChunkLines, end - line), num_fetched = 0;
-      int num_bytes = num_lines * (m.format == Format::int8 ? 16 : m.format == Format::int4 ? 9 : 8) * kLineBytes / 16;
+      int num_bytes = num_lines *
+                      (m.format == Format::int8   ? 16
+                       : m.format == Format::int4 ? 9
+                                                  : 8) *
+                      kLineBytes / 16;
       FetchList list;
-      list.fill(route, weights, line + num_lines == end ? num_bytes + (1 + m.num_exact / 2) * kLineBytes : num_bytes);
+      list.fill(route, weights,
+                line + num_lines == end ? num_bytes + (1 + m.num_exact / 2) * kLineBytes : num_bytes,
+                line ? nullptr : &targets);
       if (m.format == Format::int4) {
         // Decoding takes about as long as multiplying by four rows.
         num_fetched = lesser(list.count / 2, 4 * list.count / (num_rows + 4));
-        decode_int4(weights, decoded, num_lines, {list.lines, 0, uint32_t(num_fetched << 16) / (num_lines / 4), tiles.count <= XT});
+        decode_int4(weights, decoded, num_lines,
+                    {list.lines, 0, uint32_t(num_fetched << 16) / (num_lines / 4), tiles.count == 1});
       } else if (m.format == Format::uniform_int4) {
         decode_uniform_int4(weights, decoded, num_lines);
       }
-      multiply_chunk<Int8Dot>(m.format == Format::int8 ? weights : decoded, inputs_at<Int8Dot>(p, first_row, line),
-                              num_lines, tiles, sums, line == first, list, num_fetched);
+      multiply_chunk<Int8Dot>(m.format == Format::int8 ? weights : decoded,
+                              inputs_at<Int8Dot>(p, first_row, line), num_lines, tiles, sums, line == first,
+                              list, num_fetched);
       weights += num_bytes;
     }
+    const int32_t* excesses = p.sums + group * p.num_rows + first_row;
+    const float* steps = p.scales + first_row;
     for (int r = 0; r < num_rows; r++) {
-      uint32_t excess = p.sums[group * p.num_rows + first_row + r];
-      float step = p.scales[first_row + r];
+      const uint32_t excess = excesses[r];
+      const float step = steps[r];
       UNROLL for (int column = 0; column < kPanelOutputs; column += kLanes) {
         int at = r * kPanelOutputs + column;
         Floats sum = __builtin_convertvector(Ints(load<Words>(sums + at) - excess), Floats);
-        store(results + at, fma(sum, load(weights + 4 * column) * step, group ? load(results + at) : Floats{}));
+        store(results + at,
+              fma(sum, load(weights + 4 * column) * step, group ? load(results + at) : Floats{}));
       }
     }
     weights += kLineBytes;
   }
-  if (m.num_exact == 8) add_exact<8>(weights, p.exact + first_row * kMaxExact, num_rows, results);
-  if (m.num_exact == 16) add_exact<16>(weights, p.exact + first_row * kMaxExact, num_rows, results);
+  if (m.num_exact) add_exact(weights, p.exact + first_row * kMaxExact, num_rows, results);
 }
 
 INLINE Floats silu(Floats x) { return x / (1.0f + exp2(clamp(x * -kLog2E, 100))); }
@@ -218,25 +230,30 @@ void multiply(const Product& p, const Route& route, int panel, int first_row, in
   const int width = is_gated ? kPanelOutputs / 2 : kPanelOutputs;
   const int num_valid = lesser(width, p.target_width - panel * width);
   float* target = p.target + first_row * p.target_stride + panel * width;
+  const Targets targets = {target, p.target_stride, num_rows, num_valid};
 
   // Integer sums, and then the bits of floats.
   alignas(64) uint32_t results[kMaxRows * kPanelOutputs];
   const uint8_t* weights = m.data + panel * m.panel_bytes;
-  if (m.format == Format::bf16) multiply_bf16(p, route, weights, first_row, num_rows, results);
-  else multiply_integers(p, route, weights, first_row, num_rows, results);
+  if (m.format == Format::bf16) multiply_bf16(p, route, weights, first_row, targets, results);
+  else multiply_integers(p, route, weights, first_row, targets, results);
 
-  for (int r = 0; r < num_rows; r++, target += p.target_stride) {
+  const float* bias = p.bias ? p.bias + panel * kPanelOutputs : nullptr;
+  const bool is_added = p.output == Output::add;
+  for (int r = 0; r < num_rows; r++, target += targets.stride) {
+    const float* addend = p.addends ? p.addends[first_row + r] : nullptr;
     auto result = [&](int column) {
       Floats value = load(results + r * kPanelOutputs + column);
-      return p.bias ? value + load(p.bias + panel * kPanelOutputs + column) : value;
+      if (addend) value += load(addend + panel * kPanelOutputs + column);
+      return bias ? value + load(bias + column) : value;
     };
     for (int column = 0; column < num_valid; column += kLanes) {
       Floats value = is_gated ? silu(result(column)) * result(column + width) : result(column);
       if (column + kLanes <= num_valid)
-        store(target + column, p.output == Output::add ? value + load(target + column) : value);
+        store(target + column, is_added ? value + load(target + column) : value);
       else
         for (int i = column; i < num_valid; i++)
-          target[i] = p.output == Output::add ? value[i - column] + target[i] : value[i - column];
+          target[i] = is_added ? value[i - column] + target[i] : value[i - column];
     }
   }
 }

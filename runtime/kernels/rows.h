@@ -73,7 +73,8 @@ void top_candidates(const float* logits, int count, int k, int32_t* ids, float* 
   Floats sums = exp2((tail - peak) * kLog2E);
   for (int i = 0; i < whole; i += kLanes) sums += exp2((load(logits + i) - peak) * kLog2E);
   float total = sum_of(sums);
-  for (int i = 0; i < k; i++) probabilities[i] = total > 0 ? exp2(splat((best[i] - peak) * kLog2E))[0] / total : 0;
+  for (int i = 0; i < k; i++)
+    probabilities[i] = total > 0 ? exp2(splat((best[i] - peak) * kLog2E))[0] / total : 0;
 }
 
 }  // namespace

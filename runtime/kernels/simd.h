@@ -11,7 +11,7 @@
 
 #if defined(ISA_avx512) || defined(ISA_avx512bf16)
 #define VECTOR_BYTES 64
-#elif defined(ISA_avx2)
+#elif defined(ISA_avx2) || defined(ISA_avxvnni)
 #define VECTOR_BYTES 32
 #else
 #define VECTOR_BYTES 16

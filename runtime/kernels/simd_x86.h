@@ -63,13 +63,26 @@ INLINE Floats load_int8(const void* from) {
 }
 INLINE void store_fp16(void* to, Floats v) { store(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE void store_int8(void* to, Ints v) {
-  __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
+  __m128i halves =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)));
 }
 INLINE Bytes look_up(const uint8_t* table, Bytes index) {
   return Bytes(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(index)));
 }
 
+#if defined(ISA_avxvnni)
+struct Int8Dot {
+  static constexpr int kTileRows = 6, kInputBytes = 4, kExcess = 128;
+  using Sum = Words;
+  static INLINE Words weights(const uint8_t* from) { return load<Words>(from); }
+  static INLINE Words inputs(const uint8_t* from) { return splat_word(from); }
+  static INLINE Sum add(Sum sum, Words w, Words x) {
+    asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
+    return sum;
+  }
+};
+#else
 // The byte product saturates on full unsigned weights, so each weight's sign moves to its input.
 struct Int8Dot {
   static constexpr int kTileRows = 4, kInputBytes = 4, kExcess = 0;
@@ -89,6 +102,7 @@ struct Int8Dot {
     return sum;
   }
 };
+#endif
 
 #endif
 

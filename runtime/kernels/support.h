@@ -31,7 +31,8 @@ class Region {
   explicit Region(size_t size) : size_(size) {
     size_t alignment = size >= kHugePage ? kHugePage : 64;
     mapped_ = size + alignment;
-    base_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    base_ =
+        mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (base_ == MAP_FAILED) throw std::bad_alloc();
     data_ = reinterpret_cast<void*>(round_up<uintptr_t>(reinterpret_cast<uintptr_t>(base_), alignment));
 #ifdef MADV_HUGEPAGE

@@ -11,7 +11,7 @@ from foredraft_runtime.backends.cpu.native import require_kernels
 from foredraft_runtime.errors import ForedraftError
 
 # Part of the build cache's key: raise it whenever the same checkpoint would pack to other bytes.
-PACKING_VERSION = 2
+PACKING_VERSION = 3
 
 
 def build_model(

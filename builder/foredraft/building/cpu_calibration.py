@@ -22,7 +22,7 @@ Floats = NDArray[np.float32]
 NUM_TEXTS, TEXT_LENGTH = 2, 24
 NUM_EXACT = 8
 _FIRST_TOKEN_WEIGHT = 4
-A, LAM, HB, SEED = 0.25, 0.5, 1, 0
+_SHRINKAGE = 0.3
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Calibration:
     def __init__(self, arch: Architecture, tensors: Tensors, embedding: Fused) -> None:
         self._arch, self._tensors = arch, tensors
         # Spread evenly on a log scale, because tokenizers give common tokens the low ids.
-        fractions = np.arange(SEED, SEED + NUM_TEXTS * TEXT_LENGTH) * 0.6180339887 % 1
+        fractions = np.arange(NUM_TEXTS * TEXT_LENGTH) * 0.6180339887 % 1
         token_ids = ((arch.vocab_size + 500) / 500) ** fractions * 500 - 500
         (module,) = embedding.outputs_by_module
         rows = [tensors.rows(f"{module}.weight", int(i), int(i) + 1) for i in token_ids]
@@ -61,8 +61,7 @@ class Calibration:
         if parts:
             outputs = np.concatenate(parts).T
             self._advance(fused, outputs + fused.bias(self._tensors) if fused.has_bias else outputs)
-        found = find_outliers(inputs, squares)
-        return found if parts or HB else Outliers(found.exact, np.ones_like(found.balance))
+        return find_outliers(inputs, squares)
 
     def _normalized(self, values: Floats, norm: str) -> Floats:
         rms = np.sqrt(np.square(values).mean(-1, keepdims=True) + self._arch.norm_epsilon)
@@ -114,9 +113,9 @@ def find_outliers(inputs: Floats, weight_squares: Floats) -> Outliers:
         energy[:, exact[-1]] = 0
 
     # So few tokens give rough figures, which are drawn towards their mean.
-    typical = (energy / energy.mean(1, keepdims=True)).mean(0) + LAM
-    columns = np.nan_to_num(weight_squares / weight_squares.mean(), posinf=0) + LAM
-    # Coarse steps keep the last bits of a machine's arithmetic out of the packed weights.
-    balance = np.exp2(np.round(A * np.log2(columns / typical) * 4) / 4).astype(np.float32)
+    typical = (energy / energy.mean(1, keepdims=True)).mean(0) + _SHRINKAGE
+    columns = np.nan_to_num(weight_squares / weight_squares.mean(), posinf=0) + _SHRINKAGE
+    # The fourth root, in coarse steps that keep the last bits of a machine's arithmetic out of the packed weights.
+    balance = np.exp2(np.round(np.log2(columns / typical)) / 4).astype(np.float32)
     balance[exact] = 1
     return Outliers(tuple(exact), balance)

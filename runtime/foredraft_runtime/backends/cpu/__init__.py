@@ -22,5 +22,8 @@ def load_runner(folder: Path, entry: ModelEntry, settings: RuntimeSettings) -> M
 
     require_kernels()
     from foredraft_runtime.backends.cpu.runner import CpuRunner
+    from foredraft_runtime.lora.peft import stored_adapters
 
-    return CpuRunner(folder, num_threads=settings.num_threads, kv_cache_8bit=settings.kv_cache_8bit)
+    return CpuRunner(
+        folder, settings.num_threads, settings.kv_cache_8bit, stored_adapters(folder, entry), settings
+    )

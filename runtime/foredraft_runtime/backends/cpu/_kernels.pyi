@@ -36,6 +36,19 @@ class Matrix:
     @property
     def num_bytes(self) -> int: ...
 
+class Adapter:
+    def add(
+        self,
+        product: int,
+        down: Matrix,
+        down_data: _Bytes,
+        up: Matrix,
+        up_data: _Bytes,
+        input_scale: _Floats,
+        /,
+    ) -> None:
+        """Add `up * down * input` to the product whose number `Model.add_product` returned."""
+
 class Packer:
     def __init__(self, isa: str, num_threads: int, /) -> None: ...
     def pack(
@@ -68,7 +81,7 @@ class Model:
         bias: _Floats | None,
         norm_epsilon: float | None,
         output: Output,
-    ) -> None: ...
+    ) -> int: ...
     def add_attention(
         self,
         source: int,
@@ -87,6 +100,7 @@ class Model:
         self,
         segments: Sequence[tuple[Sequence[int], int, Sequence[int], Sequence[int], int]],
         logits: _Floats,
+        adapters: Sequence[Adapter | None] = (),
     ) -> None:
         """Each segment is (token_ids, start, block_table, parents, num_logits)."""
     def move_slots(self, block_table: Sequence[int], sources: Sequence[int], start: int, /) -> None: ...

@@ -9,7 +9,11 @@ from foredraft_runtime.backends.cpu.architecture import Architecture
 from foredraft_runtime.backends.cpu.weights import Weights
 
 
-def describe(arch: Architecture, weights: Weights, isa: str, num_threads: int, is_8bit: bool) -> Model:
+def describe(
+    arch: Architecture, weights: Weights, isa: str, num_threads: int, is_8bit: bool
+) -> tuple[Model, dict[str, int]]:
+    """The model, and each product's number by name."""
+    products: dict[str, int] = {}
     model = Model(
         isa,
         num_threads,
@@ -30,7 +34,7 @@ def describe(arch: Architecture, weights: Weights, isa: str, num_threads: int, i
         # Every product that reads the residual stream normalizes it first.
         has_norm = source == hidden
         scale = weights.vector(f"{name}.balance")
-        model.add_product(
+        products[name] = model.add_product(
             source,
             target,
             *weights.matrix(name),
@@ -59,4 +63,4 @@ def describe(arch: Architecture, weights: Weights, isa: str, num_threads: int, i
         product(f"{layer}.gate_up", hidden, gated, Output.swiglu, arch.has_mlp_bias)
         product(f"{layer}.down", gated, hidden, Output.add, arch.has_mlp_bias)
     product("head", hidden, LOGITS, Output.store)
-    return model
+    return model, products

@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft_runtime.backends.cpu._kernels import Adapter as NativeAdapter
 from foredraft_runtime.backends.cpu._kernels import Model
+from foredraft_runtime.backends.cpu.adapters import AdapterPacker
 from foredraft_runtime.backends.cpu.architecture import read_architecture
 from foredraft_runtime.backends.cpu.native import instruction_set
 from foredraft_runtime.backends.cpu.program import describe
 from foredraft_runtime.backends.cpu.resources import available_memory, default_threads
 from foredraft_runtime.backends.cpu.weights import REBUILD_HINT, Weights
 from foredraft_runtime.engine.runner import Logits, Segment
-from foredraft_runtime.errors import EngineLoadError, EngineStopped, InvalidRequest
+from foredraft_runtime.errors import EngineLoadError, EngineStopped
+from foredraft_runtime.lora.cache import AdapterCache
+from foredraft_runtime.lora.peft import Adapter
+from foredraft_runtime.settings import RuntimeSettings
 
 MAX_THREADS = 1024
 
 
 class CpuRunner:
-    def __init__(self, folder: Path, num_threads: int | None = None, kv_cache_8bit: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        num_threads: int | None = None,
+        kv_cache_8bit: bool = False,
+        adapters: Sequence[Adapter] = (),
+        settings: RuntimeSettings | None = None,
+    ) -> None:
+        """`settings` bound the cache of `adapters`."""
         self.num_threads = num_threads or min(default_threads(), MAX_THREADS)
         if self.num_threads > MAX_THREADS:
             raise EngineLoadError(
@@ -32,7 +45,7 @@ class CpuRunner:
         try:
             weights = Weights(folder, self.num_threads)
             arch = read_architecture(weights.hf_config)
-            model = describe(arch, weights, self.instruction_set, self.num_threads, kv_cache_8bit)
+            model, products = describe(arch, weights, self.instruction_set, self.num_threads, kv_cache_8bit)
         except OSError as error:
             raise EngineLoadError(f"cannot read the weights in `{folder}`: {error}", REBUILD_HINT) from error
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -47,6 +60,9 @@ class CpuRunner:
         self.vocab_size = arch.vocab_size
         self.max_positions = arch.max_positions
         self.block_bytes = model.block_bytes
+        packer = AdapterPacker(arch, weights, products, adapters, self.instruction_set, self.num_threads)
+        settings = settings or RuntimeSettings(max_seq_len=2)
+        self.adapters = AdapterCache(adapters, settings, available_memory() if adapters else 0, packer)
 
     def _open_model(self) -> Model:
         if self._model is None:
@@ -54,7 +70,7 @@ class CpuRunner:
         return self._model
 
     def free_memory(self) -> int:
-        return available_memory()
+        return available_memory() - self.adapters.capacity - self.adapters.host.capacity
 
     def allocate_cache(self, num_blocks: int) -> None:
         try:
@@ -66,18 +82,12 @@ class CpuRunner:
             ) from error
 
     def forward(self, segments: Sequence[Segment]) -> Logits:
-        fields, num_logits = [], 0
-        for segment in segments:
-            if segment.adapter is not None:
-                raise InvalidRequest(
-                    f"the `cpu` back end cannot apply the LoRA adapter `{segment.adapter}`", param="model"
-                )
-            fields.append(
-                (segment.token_ids, segment.start, segment.block_table, segment.parents, segment.num_logits)
-            )
-            num_logits += segment.num_logits
-        logits = np.empty((num_logits, self.vocab_size), np.float32)
-        self._open_model().forward(fields, logits)
+        return self.adapters.forward(segments, self._forward)
+
+    def _forward(self, segments: Sequence[Segment], adapters: Mapping[str | None, NativeAdapter]) -> Logits:
+        fields = [(s.token_ids, s.start, s.block_table, s.parents, s.num_logits) for s in segments]
+        logits = np.empty((sum(segment.num_logits for segment in segments), self.vocab_size), np.float32)
+        self._open_model().forward(fields, logits, [adapters.get(segment.adapter) for segment in segments])
         return logits
 
     def move_slots(self, block_table: Sequence[int], sources: Sequence[int], start: int) -> None:
@@ -101,3 +111,4 @@ class CpuRunner:
     def close(self) -> None:
         # A pass in progress on another thread holds a reference of its own.
         self._model = self.weights = None
+        self.adapters.clear()
