@@ -7,6 +7,8 @@ import shutil
 from pathlib import Path
 from typing import Literal
 
+from foredraft_runtime.errors import ForedraftError
+
 # Part of the build cache's key: raise it whenever the same checkpoint would give other files.
 LAYOUT_VERSION = 1
 
@@ -17,7 +19,7 @@ def build_model(checkpoint: Path, folder: Path, *, task: Literal["generate", "en
     from foredraft_runtime.encoders.recipe import read_recipe
 
     files = Tensors(checkpoint).files
-    extras = read_recipe(checkpoint).files if task == "encode" else []
+    extras = read_recipe(checkpoint).files + _word_list(checkpoint) if task == "encode" else []
     folder.mkdir(parents=True, exist_ok=True)
     # transformers finds weights only under its own names.
     sources = sorted(set(files.values()))
@@ -29,3 +31,15 @@ def build_model(checkpoint: Path, folder: Path, *, task: Literal["generate", "en
     for name in extras:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(checkpoint / name, folder / name)
+
+
+def _word_list(checkpoint: Path) -> list[str]:
+    """Older BERT checkpoints have no `tokenizer.json`, and transformers makes one from these files."""
+    if (checkpoint / "tokenizer.json").is_file():
+        return []
+    if not (checkpoint / "vocab.txt").is_file():
+        raise ForedraftError(
+            f"`{checkpoint}` has neither `tokenizer.json` nor `vocab.txt`",
+            "transformers writes one: `AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)`",
+        )
+    return [name for name in ("vocab.txt", "added_tokens.json") if (checkpoint / name).is_file()]

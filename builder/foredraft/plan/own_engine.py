@@ -34,7 +34,7 @@ class Abilities:
 
 
 ABILITIES: dict[str, Abilities] = {
-    "cpu": Abilities(quantizes=True, serves_adapters=False, serves_encoders=False),
+    "cpu": Abilities(quantizes=True, serves_adapters=True, serves_encoders=False),
     "torch": Abilities(quantizes=False, serves_adapters=True, serves_encoders=True),
 }
 

@@ -67,7 +67,7 @@ class Encoder:
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str], **runtime_overrides: Any) -> Encoder:
-        """Load an engine directory that was built from an encoder's config. Keywords are `RuntimeSettings`."""
+        """Load an encoder's engine directory. Keywords are `RuntimeSettings`."""
         directory = Path(directory).expanduser()
         manifest = read_manifest(directory)
         if manifest.task != "encode":

@@ -35,7 +35,7 @@ class Tier(Generic[T]):
     """Values within a budget of bytes. The least recently used go first."""
 
     def __init__(self, capacity: int, sizes: Mapping[str, int]) -> None:
-        self._capacity, self._sizes = capacity, sizes
+        self.capacity, self._sizes = min(capacity, sum(sizes.values())), sizes
         self.values: OrderedDict[str, T] = OrderedDict()
         self.num_loads = 0
 
@@ -48,9 +48,9 @@ class Tier(Generic[T]):
             self.values.move_to_end(name)
             return self.values[name]
         self.num_loads += 1
-        if self._sizes[name] > self._capacity:
+        if self._sizes[name] > self.capacity:
             return load(name)
-        while self.num_bytes + self._sizes[name] > self._capacity:
+        while self.num_bytes + self._sizes[name] > self.capacity:
             self.values.popitem(last=False)
         self.values[name] = load(name)
         return self.values[name]
@@ -94,7 +94,7 @@ class AdapterCache(Generic[T]):
     def forward(
         self, segments: Sequence[Segment], run: Callable[[Sequence[Segment], Mapping[str | None, T]], Logits]
     ) -> Logits:
-        """Call `run` with the segments grouped by adapter: once, unless their adapters do not fit together."""
+        """Call `run` with the segments grouped by adapter: once, if their adapters fit together."""
         if all(segment.adapter is None for segment in segments):
             return run(segments, {})
         members: dict[str | None, list[int]] = {}

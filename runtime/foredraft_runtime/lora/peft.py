@@ -77,7 +77,7 @@ class Adapter:
                 self.name, f"adapts `{module}`, which is no linear module of the model", OTHER_MODEL_HINT
             )
         if shape != (target.outputs, target.inputs):
-            problem = f"takes `{module}` for {target.outputs} by {target.inputs}, but it is {shape[0]} by {shape[1]}"
+            problem = f"needs `{module}` to have the shape {target.outputs, target.inputs}, not {shape}"
             raise fault(self.name, problem, OTHER_MODEL_HINT)
 
     def tensor(self, key: str) -> NDArray[np.float32]:

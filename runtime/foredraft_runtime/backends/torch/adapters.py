@@ -24,7 +24,7 @@ class AdapterHooks:
         self._runs: list[tuple[Weights, slice, slice]] = []
         modules, hooked = dict(model.named_modules()), set()
         for adapter in adapters:
-            for name, target in adapter.targets.items():
+            for name in adapter.targets:
                 module = _find(modules, name, model.base_model_prefix)
                 adapter.require_fit(name, _shape(module))
                 if name not in hooked:

@@ -1,4 +1,4 @@
-"""Attention over the paged cache, for prompt chunks, chains and trees alike. It never waits for the device."""
+"""Attention over the paged cache, for prompt chunks, chains and trees alike. It never waits for a GPU."""
 
 from __future__ import annotations
 

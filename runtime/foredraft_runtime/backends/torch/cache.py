@@ -14,7 +14,7 @@ from foredraft_runtime.engine.runner import BLOCK_SIZE
 
 
 class Store:
-    """One layer's keys or values, as [place, head, dimension]. In 8 bits, each head of a token has a scale."""
+    """One layer's keys or values, as [place, head, dimension]. In 8 bits, each head has a scale."""
 
     def __init__(self, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device, is_8bit: bool):
         self._dtype = dtype

@@ -38,22 +38,23 @@ class TorchRunner:
         self._is_8bit = settings.kv_cache_8bit
         self._cache = KvCache(self._layers, 0, device, self._is_8bit)
         self.block_bytes = self._cache.block_bytes
-        # Without a GPU of its own memory, the host tier competes with the pools.
-        self._host_bytes = 0 if device.type == "cuda" else settings.kv_cache_host_memory_bytes or 0
 
         adapters = stored_adapters(folder, entry)
         self._hooks = AdapterHooks(decoder.model, adapters, device)
         self.adapters = AdapterCache(adapters, settings, free_memory(device), self._hooks)
+        self._reserved_bytes = self.adapters.capacity
+        if device.type != "cuda":  # the host's tiers are in the same memory
+            self._reserved_bytes += self.adapters.host.capacity + (settings.kv_cache_host_memory_bytes or 0)
 
     def free_memory(self) -> int:
-        return free_memory(self.device) - self.adapters.capacity - self._host_bytes
+        return free_memory(self.device) - self._reserved_bytes
 
     def allocate_cache(self, num_blocks: int) -> None:
         try:
             self._cache = KvCache(self._layers, num_blocks, self.device, self._is_8bit)
         except (MemoryError, RuntimeError) as error:
             raise EngineLoadError(
-                f"cannot reserve {num_blocks * self.block_bytes / 1e9:.2f} GB for the KV cache on `{self.device}`",
+                f"cannot reserve {num_blocks * self.block_bytes / 1e9:.2f} GB for the KV cache",
                 "lower `kv_cache_free_gpu_mem_fraction`, `max_batch_size` or `max_seq_len`",
             ) from error
 

@@ -1,0 +1,81 @@
+"""Adapters that PEFT wrote, against PEFT's own outputs."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from foredraft import Engine
+from foredraft_runtime.engine.runner import Segment
+from tests.lora.adapters import build_with, open_runner
+from tests.support.families import greedy, logits_of, require_torch, write_family
+from tests.support.tiny import write_checkpoint
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+LLAMA = {
+    "all": {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"},
+    "patterns": {
+        "r": 3,
+        "lora_alpha": 2,
+        "target_modules": ["q_proj", "v_proj", "up_proj"],
+        "use_rslora": True,
+    }
+    | {"rank_pattern": {"v_proj": 9}, "alpha_pattern": {"layers.1.self_attn.v_proj": 7}},
+    "head": {"r": 2, "target_modules": ["lm_head", "down_proj"], "layers_to_transform": None},
+}
+OTHERS = {"all": {"r": 4, "target_modules": "all-linear"}}
+
+
+def adapt(model, folder, recipes):
+    """PEFT's model and its saved folder for each recipe."""
+    torch, _ = require_torch()
+    peft = pytest.importorskip("peft")
+    models = {None: model}
+    for name, recipe in recipes.items():
+        torch.manual_seed(len(models))
+        config = peft.LoraConfig(init_lora_weights=False, **recipe)
+        models[name] = peft.get_peft_model(copy.deepcopy(model), config).eval()
+        models[name].save_pretrained(folder / name)
+    return models, {name: folder / name for name in recipes}
+
+
+def assert_mixed_batch_matches(runner, models, tolerance):
+    names = [*models, *reversed(models)]
+    rows = [list(range(3 + index, 12 + 3 * index)) for index in range(len(names))]
+    segments = [Segment(rows[i], 0, [2 * i, 2 * i + 1], (), 3, name) for i, name in enumerate(names)]
+    for logits, token_ids, name in zip(
+        np.split(runner.forward(segments), len(names)), rows, names, strict=True
+    ):
+        expected, plain = (logits_of(models[key], token_ids)[-3:] for key in (name, None))
+        assert np.abs(logits - expected).max() < tolerance * expected.std(), name
+        assert name is None or np.abs(plain - expected).max() > 5 * tolerance * expected.std()
+
+
+@pytest.mark.parametrize(("family", "recipes"), [("llama", LLAMA), ("gpt2", OTHERS), ("phi3", OTHERS)])
+def test_torch_matches_peft(family, recipes, device, tmp_path):
+    model = write_family(tmp_path / "target", family)
+    write_family(tmp_path / "draft", family, noise=0.03)
+    models, folders = adapt(model, tmp_path, recipes)
+    directory = build_with(
+        tmp_path, tmp_path / "target", folders, "draft", backend="torch", draft=tmp_path / "draft"
+    )
+    assert_mixed_batch_matches(open_runner(directory), models, 1e-3)
+
+    prompt, options = list(range(3, 40)), {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
+    with Engine.load(directory) as engine:
+        streams = {name: engine.stream(prompt, adapter=name, **options) for name in models}
+        for name, stream in streams.items():
+            assert list(stream.result().token_ids) == greedy(models[name], prompt, 12), name
+            assert stream.result().usage.draft_tokens
+
+
+@pytest.mark.parametrize(("quantization", "tolerance"), [("no_quant", 0.05), ("weights_int8", 0.15)])
+def test_cpu_matches_peft(quantization, tolerance, tmp_path):
+    torch, transformers = require_torch()
+    # Widths that fill neither a panel nor a run of gates.
+    target = write_checkpoint(tmp_path / "target", "qwen2", hidden_size=72, intermediate_size=100)
+    model = transformers.AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
+    models, folders = adapt(model, tmp_path, LLAMA)
+    directory = build_with(tmp_path, target, folders, build={"quantization_type": quantization})
+    assert_mixed_batch_matches(open_runner(directory), models, tolerance)

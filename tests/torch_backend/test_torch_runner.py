@@ -1,0 +1,122 @@
+"""The runner's logits, for every shape of pass that the engine asks for."""
+
+import logging
+import random
+
+import numpy as np
+import pytest
+
+from foredraft_runtime.engine.runner import Segment
+from tests.support.families import logits_of, require_torch, torch_runner, write_family
+
+
+def close(actual, expected, tolerance=2e-4):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+def path_to(node, parents):
+    return [] if node < 0 else [*path_to(parents[node], parents), node]
+
+
+@pytest.mark.parametrize(("family", "max_rows"), [("gemma2", 2048), ("gpt_oss", 7), ("gemma3_text", 16)])
+def test_trees_grown_over_two_passes_and_accepted(family, max_rows, device, tmp_path, monkeypatch):
+    model, rng = write_family(tmp_path, family), random.Random(max_rows)
+    monkeypatch.setattr("foredraft_runtime.backends.torch.batch.MAX_ROWS", max_rows)
+    runner = torch_runner(tmp_path)
+    for block in range(64):  # what was never written must never be read
+        runner.write_block(block, np.full(runner.block_bytes, 255, np.uint8))
+    blocks = rng.sample(range(64), 60)
+    cases = [
+        (rng.choices(range(259), k=length), rng.choices(range(259), k=12), blocks[index::4])
+        for index, length in enumerate([1, 14, 15, 150])
+    ]
+    parents = [rng.randrange(max(node - 3, -1), node) for node in range(12)]
+    early = runner.forward([Segment(t + n[:5], 0, table, parents[:5], 5) for t, n, table in cases])
+    late = runner.forward([Segment(n[5:], len(t) + 5, table, parents, 7) for t, n, table in cases])
+    rows = np.concatenate([early.reshape(4, 5, -1), late.reshape(4, 7, -1)], axis=1)
+    for (trunk, nodes, table), logits in zip(cases, rows, strict=True):
+        for node in range(12):
+            path = path_to(node, parents)
+            close(logits[node], logits_of(model, trunk + [nodes[i] for i in path])[-1])
+        runner.move_slots(table, [len(trunk) + i for i in path], len(trunk))
+        accepted = trunk + [nodes[i] for i in path]
+        close(runner.forward([Segment([9], len(accepted), table)])[0], logits_of(model, [*accepted, 9])[-1])
+
+
+@pytest.mark.parametrize(
+    ("options", "num_bytes", "tolerance"),
+    [
+        ({"kv_cache_8bit": True}, 8 + 4, 0.03),
+        ({"weight_format": "bfloat16"}, 16, 0.05),
+        ({"weight_format": "float16"}, 16, 0.01),
+    ],
+)
+def test_narrow_formats_are_smaller_and_close(options, num_bytes, tolerance, device, tmp_path):
+    model, token_ids = write_family(tmp_path, "llama", initializer_range=0.15), list(range(40))
+    runner = torch_runner(tmp_path, **options)
+    assert runner.block_bytes == len(runner.read_block(0)) == 16 * 2 * 2 * 2 * num_bytes
+    logits, expected = runner.forward([Segment(token_ids, 0, [5, 2, 7], (), 40)]), logits_of(model, token_ids)
+    close(logits, expected, tolerance)
+    assert np.abs(logits - expected).max() > 1e-4
+
+
+def test_a_pass_never_reads_a_value_back(device, tmp_path):
+    torch, _ = require_torch()
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            names.append(operation.overloadpacket.__name__)
+            return operation(*args, **kwargs or {})
+
+    write_family(tmp_path, "gemma3_text")
+    runner, names = torch_runner(tmp_path), []
+    with Spy():
+        runner.forward([Segment([4, 5, 6], 0, [1], [-1, -1], 3), Segment(range(20), 0, [3, 0])])
+        runner.move_slots([1], [2], 1)
+    assert "index_select" in names
+    assert not {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal", "masked_select"} & set(names)
+
+
+def test_long_rotation_does_not_depend_on_the_batch(device, tmp_path, caplog):
+    rope = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    model = write_family(tmp_path, "phi3", rope_scaling=rope, original_max_position_embeddings=32)
+    token_ids = list(range(3, 43))
+    short = torch_runner(tmp_path, max_seq_len=32).forward([Segment(token_ids[:9], 0, [0])])
+    close(short[0], logits_of(model, token_ids[:9])[-1])
+    with caplog.at_level(logging.WARNING, "foredraft"):
+        long = torch_runner(tmp_path).forward([Segment(token_ids[:9], 0, [0])])
+    close(long[0], logits_of(model, token_ids)[8])
+    assert "`max_seq_len` to 32" in caplog.text
+
+
+def test_edges_of_a_pass(device, tmp_path):
+    write_family(tmp_path, "gpt2", max_position_embeddings=16)
+    runner = torch_runner(tmp_path, max_seq_len=16)
+    assert runner.forward([Segment([1, 2], 0, [0], num_logits=0)]).shape == (0, 259)
+    with pytest.raises(ValueError, match="outside the vocabulary"):
+        runner.forward([Segment([259], 0, [0])])
+    # A lookahead window that reaches past the last position.
+    logits = runner.forward([Segment(range(18), 0, [0, 1], [-1, 0, 1], 4)])
+    ids, probabilities = runner.top_candidates(logits, 3)
+    assert ids.tolist() == np.argsort(-logits)[:, :3].tolist()
+    close(probabilities[:, 0], 1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1))
+
+
+@pytest.mark.gpu
+def test_the_pool_takes_its_fraction_of_free_gpu_memory(tmp_path, monkeypatch):
+    torch, _ = require_torch()
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch finds no CUDA GPU")
+    from foredraft import Engine
+    from tests.support.engines import build_engine
+
+    monkeypatch.setenv("FOREDRAFT_TORCH_DEVICE", "cuda")
+    write_family(tmp_path / "target", "llama")
+    directory = build_engine(tmp_path, target=tmp_path / "target", settings={"backend": "torch"})
+    torch.cuda.empty_cache()
+    free = torch.cuda.mem_get_info()[0]
+    with Engine.load(directory, kv_cache_free_gpu_mem_fraction=0.25, max_batch_size=1 << 30) as engine:
+        assert engine.stats().kv_capacity_tokens * 256 == pytest.approx(free / 4, rel=0.1)
+        assert torch.cuda.mem_get_info()[0] == pytest.approx(free * 0.75, rel=0.1)
+    assert torch.cuda.mem_get_info()[0] > free * 0.9
