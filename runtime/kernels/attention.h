@@ -102,38 +102,38 @@ __attribute__((noinline)) void score_tile(const uint8_t* const* pages, const flo
   auto lanes = [&](int v) { return v * kLanes % kBlockSize; };
   auto page = [&](int v) { return pages[v * kLanes / kBlockSize]; };
   for (size_t i = 0; i < size_t(size); i++, fetch.offset += fetch.stride) {
-    UNROLL for (int b = 0; b < kScoreBlocks; b++) prefetch_near(pages[kPagesAhead + b] + fetch.offset);
+    UNROLLED (b, kScoreBlocks) prefetch_near(pages[kPagesAhead + b] + fetch.offset);
     Floats keys[kTileVectors];
-    UNROLL for (int v = 0; v < kTileVectors; v++) keys[v] =
-        Page::read(page(v) + (i * kBlockSize + lanes(v)) * Page::kBytes);
-    UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kTileVectors; v++) sums[r][v] =
-        fma(keys[v], splat(queries[r * kHeadStride + i]), sums[r][v]);
+    UNROLLED (v, kTileVectors) keys[v] = Page::read(page(v) + (i * kBlockSize + lanes(v)) * Page::kBytes);
+    UNROLLED (r, kRows)
+      UNROLLED (v, kTileVectors) sums[r][v] = fma(keys[v], splat(queries[r * kHeadStride + i]), sums[r][v]);
   }
-  UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kTileVectors; v++) {
-    if constexpr (Page::kBytes == 1) sums[r][v] *= load(page(v) + kBlockSize * size + 4 * lanes(v));
-    store(scores + r * stride + v * kLanes, sums[r][v]);
-  }
+  UNROLLED (r, kRows)
+    UNROLLED (v, kTileVectors) {
+      if constexpr (Page::kBytes == 1) sums[r][v] *= load(page(v) + kBlockSize * size + 4 * lanes(v));
+      store(scores + r * stride + v * kLanes, sums[r][v]);
+    }
 }
 
 template <class Page, int kRows, int kVectors>
 __attribute__((noinline)) void value_tile(const uint8_t* const* pages, int num_slots, int size, int column,
                                           const float* weights, size_t stride, float* outputs, Fetch fetch) {
   Floats sums[kRows][kVectors];
-  UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] =
-      load(outputs + r * kHeadStride + column + v * kLanes);
+  UNROLLED (r, kRows)
+    UNROLLED (v, kVectors) sums[r][v] = load(outputs + r * kHeadStride + column + v * kLanes);
   for (; num_slots > 0; num_slots -= kBlockSize, pages++) {
     const uint8_t *from = *pages + column * Page::kBytes, *ahead = pages[kPagesAhead] + fetch.offset;
     for (const float* end = weights + lesser(num_slots, kBlockSize); weights < end; weights++) {
       prefetch_near(ahead);
       Floats values[kVectors];
-      UNROLL for (int v = 0; v < kVectors; v++) values[v] = Page::read(from + v * kLanes * Page::kBytes);
-      UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] =
-          fma(values[v], splat(weights[r * stride]), sums[r][v]);
+      UNROLLED (v, kVectors) values[v] = Page::read(from + v * kLanes * Page::kBytes);
+      UNROLLED (r, kRows)
+        UNROLLED (v, kVectors) sums[r][v] = fma(values[v], splat(weights[r * stride]), sums[r][v]);
       from += size * Page::kBytes, ahead += fetch.stride;
     }
   }
-  UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kVectors; v++)
-      store(outputs + r * kHeadStride + column + v * kLanes, sums[r][v]);
+  UNROLLED (r, kRows)
+    UNROLLED (v, kVectors) store(outputs + r * kHeadStride + column + v * kLanes, sums[r][v]);
 }
 
 INLINE int first_visible(const Attention& a, const Row& row) {
@@ -151,7 +151,7 @@ INLINE float softmax(const Attention& a, const Row& row, float* scores, int begi
 
   Floats peaks[4] = {splat(-kInfinity), splat(-kInfinity), splat(-kInfinity), splat(-kInfinity)}, sums = {};
   for (int at = begin; at < end; at += 4 * kLanes)
-    UNROLL for (int v = 0; v < 4; v++) peaks[v] = larger(load(scores + at + v * kLanes), peaks[v]);
+    UNROLLED (v, 4) peaks[v] = larger(load(scores + at + v * kLanes), peaks[v]);
   float peak = max_of(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
   for (int at = begin; at < end; at += kLanes) {
     Floats weights = exp2(load(scores + at) - peak);

@@ -78,14 +78,15 @@ __attribute__((noinline)) void multiply_tile(const uint8_t* weights, const uint8
                                              uint32_t* results, bool is_first, Fetcher fetcher) {
   using Sum = typename Dot::Sum;
   Sum sums[kRows][kTileVectors];
-  UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kTileVectors; v++) sums[r][v] =
-      is_first ? Sum{} : load<Sum>(results + r * kPanelOutputs + v * kLanes);
+  UNROLLED (r, kRows)
+    UNROLLED (v, kTileVectors)
+      sums[r][v] = is_first ? Sum{} : load<Sum>(results + r * kPanelOutputs + v * kLanes);
   auto multiply_line = [&]() __attribute__((always_inline)) {
     decltype(Dot::weights(weights)) w[kTileVectors];
-    UNROLL for (int v = 0; v < kTileVectors; v++) w[v] = Dot::weights(weights + v * VECTOR_BYTES);
-    UNROLL for (int r = 0; r < kRows; r++) {
+    UNROLLED (v, kTileVectors) w[v] = Dot::weights(weights + v * VECTOR_BYTES);
+    UNROLLED (r, kRows) {
       auto x = Dot::inputs(inputs + r * kChunkBytes<Dot>);
-      UNROLL for (int v = 0; v < kTileVectors; v++) sums[r][v] = Dot::add(sums[r][v], w[v], x);
+      UNROLLED (v, kTileVectors) sums[r][v] = Dot::add(sums[r][v], w[v], x);
     }
     weights += kLineBytes, inputs += Dot::kInputBytes;
   };
@@ -95,8 +96,8 @@ __attribute__((noinline)) void multiply_tile(const uint8_t* weights, const uint8
     multiply_line();
     multiply_line();
   } while (weights < end);
-  UNROLL for (int r = 0; r < kRows; r++) UNROLL for (int v = 0; v < kTileVectors; v++)
-      store(results + r * kPanelOutputs + v * kLanes, sums[r][v]);
+  UNROLLED (r, kRows)
+    UNROLLED (v, kTileVectors) store(results + r * kPanelOutputs + v * kLanes, sums[r][v]);
 }
 
 constexpr int kTileOutputs = kTileVectors * kLanes;
@@ -122,10 +123,11 @@ INLINE void decode_int4(const uint8_t* from, uint8_t* to, int num_lines, Fetcher
   for (int line = 0; line < num_lines; line += 16, from += 9 * kLineBytes, to += 16 * kLineBytes)
     for (int at = 0; at < kLineBytes; at += VECTOR_BYTES) {
       Words choices = load<Words>(from + at);
-      UNROLL for (int pair = 0; pair < 4; pair++) {
+      UNROLLED (pair, 4) {
         if (at % 64 == 0 && pair % 2 == 0) fetcher.step();
         Bytes offsets = look_up(kInt4Offsets, Bytes(choices >> 2 * pair & 0x03030303));
-        UNROLL for (int i = 2 * pair; i < 2 * pair + 2; i++) {
+        UNROLLED (half, 2) {
+          const int i = 2 * pair + half;
           Words nibbles = load<Words>(from + (1 + i) * kLineBytes + at);
           uint8_t* lines = to + 2 * i * kLineBytes + at;
           store(lines, look_up(kInt4Levels, Bytes(nibbles & 0x0f0f0f0f)) + offsets);
@@ -160,13 +162,13 @@ INLINE void multiply_bf16(const Product& p, const Route& route, const uint8_t* w
 INLINE void add_exact(const uint8_t* lines, const float* inputs, int num_rows, uint32_t* results) {
   for (int column = 0; column < kPanelOutputs; column += kLanes) {
     Floats weights[kMaxExact];
-    UNROLL for (int i = 0; i < kMaxExact; i += 2) {
-      Words bits = load<Words>(lines + i / 2 * kLineBytes + 4 * column);
-      weights[i] = Floats(bits << 16), weights[i + 1] = Floats(bits & 0xffff0000);
+    UNROLLED (pair, kMaxExact / 2) {
+      Words bits = load<Words>(lines + pair * kLineBytes + 4 * column);
+      weights[2 * pair] = Floats(bits << 16), weights[2 * pair + 1] = Floats(bits & 0xffff0000);
     }
     for (int r = 0; r < num_rows; r++) {
       Floats sum = load(results + r * kPanelOutputs + column);
-      UNROLL for (int i = 0; i < kMaxExact; i++) sum = fma(weights[i], splat(inputs[r * kMaxExact + i]), sum);
+      UNROLLED (i, kMaxExact) sum = fma(weights[i], splat(inputs[r * kMaxExact + i]), sum);
       store(results + r * kPanelOutputs + column, sum);
     }
   }
@@ -210,7 +212,8 @@ INLINE void multiply_integers(const Product& p, const Route& route, const uint8_
     for (int r = 0; r < num_rows; r++) {
       const uint32_t excess = excesses[r];
       const float step = steps[r];
-      UNROLL for (int column = 0; column < kPanelOutputs; column += kLanes) {
+      UNROLLED (v, kPanelOutputs / kLanes) {
+        const int column = v * kLanes;
         int at = r * kPanelOutputs + column;
         Floats sum = __builtin_convertvector(Ints(load<Words>(sums + at) - excess), Floats);
         store(results + at,

@@ -7,7 +7,8 @@
 #include "kernels.h"
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+// A loop that is unrolled whole, so that the arrays it indexes live in registers.
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
 #if defined(ISA_avx512) || defined(ISA_avx512bf16)
 #define VECTOR_BYTES 64

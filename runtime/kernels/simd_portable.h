@@ -32,7 +32,7 @@ INLINE void store_int8(void* to, Ints v) { store(to, __builtin_convertvector(v, 
 // Each index is below 16.
 INLINE Bytes look_up(const uint8_t* table, Bytes index) {
   Bytes found = {};
-  UNROLL for (int i = 0; i < VECTOR_BYTES; i++) found[i] = table[index[i]];
+  UNROLLED (i, VECTOR_BYTES) found[i] = table[index[i]];
   return found;
 }
 

@@ -2,6 +2,7 @@
 
 import random
 import threading
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -55,7 +56,7 @@ def life(rng, runner, table, seen):
         # The rows arrive in up to three passes, so a tree may begin before its segment.
         rows = chunk + nodes
         cuts = sorted({0, len(rows), *rng.choices(range(len(rows)), k=rng.randrange(3))})
-        for begin, end in zip(cuts, cuts[1:], strict=False):
+        for begin, end in pairwise(cuts):
             wanted = rng.choice([end - begin, rng.randint(0, end - begin)])
             tree = parents[: max(end - len(chunk), 0)]
             logits = yield Segment(rows[begin:end], start + begin, table, tree, wanted)

@@ -115,7 +115,7 @@ def find_outliers(inputs: Floats, weight_squares: Floats) -> Outliers:
     # So few tokens give rough figures, which are drawn towards their mean.
     typical = (energy / energy.mean(1, keepdims=True)).mean(0) + _SHRINKAGE
     columns = np.nan_to_num(weight_squares / weight_squares.mean(), posinf=0) + _SHRINKAGE
-    # The fourth root, in coarse steps that keep the last bits of a machine's arithmetic out of the packed weights.
+    # The fourth root, in coarse steps that hide the last bits of a machine's arithmetic.
     balance = np.exp2(np.round(np.log2(columns / typical)) / 4).astype(np.float32)
     balance[exact] = 1
     return Outliers(tuple(exact), balance)

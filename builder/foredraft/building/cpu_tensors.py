@@ -83,7 +83,7 @@ class Tensors:
         _, dtype, found = self._found[name]
         if dtype not in ("BF16", "F16", "F32"):
             raise ForedraftError(
-                f"the tensor `{name}` is {dtype}, so the checkpoint is already quantized or of an unusual type",
+                f"the tensor `{name}` is {dtype}, so the checkpoint may be already quantized",
                 "use the model's float32, float16 or bfloat16 checkpoint",
             )
         if found != shape:

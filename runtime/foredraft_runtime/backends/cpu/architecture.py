@@ -176,7 +176,7 @@ def _frequencies(config: Mapping[str, Any], head_size: int) -> tuple[float, ...]
     if kind == "linear":
         return tuple(frequency / factor for frequency in frequencies)
 
-    # Llama 3 slows the waves that turn less than `low` times in the first context, and keeps those above `high`.
+    # Llama 3 slows waves that turn under `low` times in the first context, and keeps those over `high`.
     low, high = _number(rope, "low_freq_factor"), _number(rope, "high_freq_factor")
     context = _number(rope, "original_max_position_embeddings", config["max_position_embeddings"])
 
