@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from foredraft_runtime.api import Engine as Engine
     from foredraft_runtime.api import Result as Result
     from foredraft_runtime.api import Stream as Stream
+    from foredraft_runtime.api import Timings as Timings
+    from foredraft_runtime.api import ToolCall as ToolCall
+    from foredraft_runtime.api import Usage as Usage
     from foredraft_runtime.errors import EngineLoadError as EngineLoadError
     from foredraft_runtime.errors import EngineStopped as EngineStopped
     from foredraft_runtime.errors import ForedraftError as ForedraftError
@@ -66,7 +69,17 @@ _MODULES = {
     "foredraft.packaging": ("package",),
     "foredraft.plan": ("Plan", "make_plan"),
     "foredraft.verify": ("VerifyReport", "verify_engine"),
-    "foredraft_runtime.api": ("Choice", "Chunk", "Encoder", "Engine", "Result", "Stream"),
+    "foredraft_runtime.api": (
+        "Choice",
+        "Chunk",
+        "Encoder",
+        "Engine",
+        "Result",
+        "Stream",
+        "Timings",
+        "ToolCall",
+        "Usage",
+    ),
     "foredraft_runtime.errors": ("EngineLoadError", "EngineStopped", "ForedraftError", "InvalidRequest"),
     "foredraft_runtime.executor": ("Token",),
     "foredraft_runtime.sampling.grammar": ("GrammarSampler",),

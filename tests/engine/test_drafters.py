@@ -119,3 +119,10 @@ def test_the_cost_curve_learns_a_shape_through_drift_and_stalls():
         curve.record(rows, 0.05 * max(1, rows / 4) * slowdown * rng.lognormal(0, 0.05))
     assert curve.seconds([1, 4, 8, 32]) == pytest.approx([0.1, 0.1, 0.2, 0.8], rel=0.2)
     assert 12 <= curve.rows_within(0.4) <= 20
+
+
+def test_the_pool_takes_each_ngram_of_the_text_once():
+    window = JacobiWindow(2, 3, 2, [0])
+    window.read([1, 2, 3, 1, 4])
+    window.read([1, 2, 3, 1, 4, 5, 1, 6, 7])
+    assert (window.continuations(1), window.continuations(3)) == ([(6, 7), (4, 5)], [(1, 4)])

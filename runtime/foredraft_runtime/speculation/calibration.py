@@ -18,28 +18,32 @@ _LEARNING_RATE = 0.04
 _BIAS_DECAY = 0.975
 _MAX_WEIGHT = 16.0
 
-# Starting values only: every verified token corrects them. A name that begins with `+` applies where the
-# draft model has looked at the node, which leaves the other sources less to tell.
+
+def _by_match_length(prefix: str, *weights: float) -> dict[str, float]:
+    return {f"{prefix}{length}": weight for length, weight in zip(_MATCH_LENGTHS, weights, strict=True)}
+
+
+# Starting values only, rounded from a fit to SmolLM2's answers to mixed prompts: every verified token
+# corrects them. A name that begins with `+` applies where the draft model has read the node, which leaves
+# the other sources less to tell.
 _INITIAL_WEIGHTS = {
-    "bias": -3.6,
-    **{f"match{n}": w for n, w in zip(_MATCH_LENGTHS, (1.2, 2.2, 3.0, 3.6, 4.2, 4.8, 5.5, 6.2), strict=True)},
-    "repeated": 0.6,
-    "outmatched": -0.8,
-    "recycled1": 2.4,
-    "recycled2": 3.6,
-    "pool": 1.0,
-    "+bias": -4.6,
-    "+model": 7.4,
-    "+first": 0.4,
-    "+sure": 1.2,
-    **{
-        f"+match{n}": w for n, w in zip(_MATCH_LENGTHS, (0.2, 0.4, 0.7, 0.9, 1.2, 1.5, 2.0, 2.4), strict=True)
-    },
-    "+repeated": 0.1,
-    "+outmatched": -0.3,
-    "+recycled1": 0.6,
-    "+recycled2": 1.2,
-    "+pool": 0.2,
+    "bias": -2.7,
+    **_by_match_length("match", 0.0, 0.8, 1.7, 2.4, 3.3, 3.8, 5.5, 7.0),
+    "repeated": 1.0,
+    "outmatched": -0.4,
+    "recycled1": 2.1,
+    "recycled2": 2.6,
+    "pool": 0.3,
+    "+bias": -4.0,
+    "+model": 7.3,
+    "+first": -0.4,
+    "+sure": 2.1,
+    **_by_match_length("+match", -0.3, 0.0, 0.0, 0.1, 0.8, 1.5, 2.0, 2.4),
+    "+repeated": -0.5,
+    "+outmatched": 0.3,
+    "+recycled1": 1.9,
+    "+recycled2": 2.3,
+    "+pool": 0.0,
 }
 
 

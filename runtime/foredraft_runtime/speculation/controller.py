@@ -106,7 +106,7 @@ class Controller:
         except Exception as error:
             turn.error = error
         if self._windows:
-            tree.pooled = self._windows.continuations(turn)
+            tree.pooled = self._windows.of(turn.sequence).continuations(turn.sequence.token_ids[-1])
         return tree
 
     def _prices(self, num_turns: int, num_rows: int, max_nodes: int) -> list[float]:

@@ -49,7 +49,7 @@ class ChainSpeculator:
 
 
 class LookaheadSpeculator:
-    """A Jacobi window of W by N - 1, and up to G n-grams from its pool."""
+    """A Jacobi window of W by N - 1, and up to G n-grams from a pool that the text feeds too."""
 
     def __init__(self, settings: SpeculationSettings, max_seq_len: int) -> None:
         self._max_draft_len = settings.max_draft_len
@@ -61,7 +61,9 @@ class LookaheadSpeculator:
             room = size - has_window * self._windows.num_nodes
             root = new_root(turn.sequence.token_ids)
             nodes = {}
-            for ngram in self._windows.continuations(turn):
+            window = self._windows.of(turn.sequence)
+            window.read(turn.sequence.token_ids)
+            for ngram in window.continuations(turn.sequence.token_ids[-1]):
                 node = root
                 for token in ngram[: turn.max_depth]:
                     node = node.child(token)

@@ -26,6 +26,7 @@ class JacobiWindow:
         self._rows = [random.Random(row).choices(prompt_ids, k=width) for row in range(ngram_size - 1)]
         # First token -> its continuations, oldest first.
         self._pool: dict[int, dict[tuple[int, ...], None]] = {}
+        self._num_read = 0
 
     def continuations(self, token: int) -> list[tuple[int, ...]]:
         """The pool's guesses after `token`, newest first."""
@@ -46,13 +47,23 @@ class JacobiWindow:
             return
         self._rows[0][0] = newest
         last_row = list(predictions[-self._width :])
-        for first, *rest in zip(*self._rows, last_row, strict=True):
-            entries = self._pool.setdefault(first, {})
-            entries.pop(tuple(rest), None)
-            entries[tuple(rest)] = None
-            if len(entries) > self._num_candidates:
-                del entries[next(iter(entries))]
+        for column in zip(*self._rows, last_row, strict=True):
+            self._add(column)
         self._rows = [*self._rows[1:], last_row]
+
+    def read(self, token_ids: abc.Sequence[int]) -> None:
+        """Add the n-grams that the text has gained since the last call."""
+        size = len(self._rows) + 1
+        for end in range(max(self._num_read + 1, size), len(token_ids) + 1):
+            self._add(tuple(token_ids[end - size : end]))
+        self._num_read = len(token_ids)
+
+    def _add(self, ngram: tuple[int, ...]) -> None:
+        entries = self._pool.setdefault(ngram[0], {})
+        entries.pop(ngram[1:], None)
+        entries[ngram[1:]] = None
+        if len(entries) > self._num_candidates:
+            del entries[next(iter(entries))]
 
 
 class JacobiWindows:
@@ -70,18 +81,16 @@ class JacobiWindows:
         """A window runs whole or not at all, and never past the last position."""
         return self.num_nodes <= num_nodes and len(turn.sequence.token_ids) <= self._last_start
 
-    def continuations(self, turn: Turn) -> list[tuple[int, ...]]:
-        window = self._windows.get(turn.sequence)
-        return window.continuations(turn.sequence.token_ids[-1]) if window else []
-
-    def attach(self, turn: Turn) -> None:
-        sequence = turn.sequence
+    def of(self, sequence: Sequence) -> JacobiWindow:
         if sequence not in self._windows:
             self._windows[sequence] = JacobiWindow(*self._sizes, sequence.token_ids)
+        return self._windows[sequence]
+
+    def attach(self, turn: Turn) -> None:
         token_ids, parents = list(turn.draft.token_ids), list(turn.draft.parent_indices)
-        self._windows[sequence].lay_out(token_ids, parents)
+        self.of(turn.sequence).lay_out(token_ids, parents)
         turn.draft = Draft(token_ids, parents)
-        self._attached[sequence] = len(token_ids)
+        self._attached[turn.sequence] = len(token_ids)
 
     def advance(self, turn: Turn, best_ids: list[int]) -> bool:
         """Take the best token of each row of a verified turn. Returns whether its window ran."""
