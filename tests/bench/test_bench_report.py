@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -17,8 +18,9 @@ from foredraft.bench.workload import Workload
 from foredraft.cli.main import main
 from foredraft.prompts import Prompt
 from tests.support.engines import write_config
-from tests.support.parrot import parrot_engine, say
+from tests.support.parrot import parrot, parrot_engine, say
 from tests.support.serving import server_thread
+from tests.support.toy import ToyRunner
 
 MARKUP = '\n</pre><script>alert("é😀")</script><img src="a.png"> {{ 7 * 7 }} &amp;'
 WORKLOAD = Workload([Prompt("<i>1</i>", say(MARKUP)), Prompt("2", say("a plain second prompt"))])
@@ -128,6 +130,23 @@ def test_our_own_server_is_measured_both_ways(tmp_path):
     pieces = report.answers[0].pieces
     assert "".join(piece.text for piece in pieces) == MARKUP
     assert {piece.drafted for piece in pieces} == {True, False}
+
+
+def test_tensorrt_llm_is_loaded_again_for_each_side_and_never_twice_at_once(tmp_path):
+    loads, engines = [], []
+
+    def open_engine(speculate):
+        assert all(runner.is_closed for runner in engines)
+        loads.append(speculate)
+        engines.append(ToyRunner(parrot))
+        engine = parrot_engine(tmp_path, engines[-1], "suffix" if speculate else None)
+        engine.manifest = SimpleNamespace(backend="trtllm", target=SimpleNamespace(weight_format="fp8"))
+        return engine
+
+    with closing(EngineSubject(open_engine)) as subject:
+        plain, speculative = measure(subject, WORKLOAD, [1], repeats=2).results
+    assert loads == [True, False, True, False]
+    assert plain.draft_tokens == 0 < speculative.draft_tokens
 
 
 def test_a_count_takes_prompts_from_all_over_the_file():

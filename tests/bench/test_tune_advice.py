@@ -52,7 +52,7 @@ trt_llm:
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
     """The shipped table knows the shapes of these models."""
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
 def tune(*arguments):
@@ -124,6 +124,15 @@ def test_each_kind_of_candidate_becomes_a_valid_file_that_runs_as_it_was_scored(
         assert (b"\r\n" in path.read_bytes()) == ("\r" in text)
 
 
+def test_only_errors_that_a_speculator_brings_rule_it_out(tmp_path):
+    def modes(text):
+        return {candidate.speculation.mode for candidate in candidates(saved(tmp_path, text))}
+
+    assert modes(GPU + "    quantization_type: weights_kv_int8\n" + DRAFT) == {"none", "lookahead"}
+    # The model alone is too large for this GPU, which is no reason to advise against speculation.
+    assert modes(GPU.replace("H100", "T4")) == {"none", "lookahead"}
+
+
 @pytest.mark.parametrize("adaptive", [True, False])
 def test_our_own_engine_is_searched_as_the_config_would_run(tmp_path, adaptive):
     config = write_config(tmp_path, "draft", settings={"adaptive": adaptive})
@@ -155,6 +164,7 @@ def test_a_gpu_estimate_follows_acceptance_and_load(tmp_path):
     assert "ESTIMATE for H100" in result.stdout
     assert "use no speculator" in result.stdout
     assert load_config(config).speculator is None
+    assert (tmp_path / "big.yaml.bak").read_text() == GPU + DRAFT
 
 
 @pytest.mark.skipif(not shutil.which("patch"), reason="needs `patch`")

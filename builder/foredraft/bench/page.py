@@ -49,7 +49,9 @@ def _bars(report: Report, figure: Callable[[Row], Spread | Percentiles | None]) 
         if isinstance(value, Spread):
             bars.append((row, f"{value.median:.1f}", (value.median, value.min, value.max)))
         elif value:
-            bars.append((row, f"{value.p50:.3g} s", (value.p50, value.p50, value.p99)))
+            bars.append(
+                (row, f"{value.p50:.{3 if value.p50 < 0.1 else 2}f} s", (value.p50, value.p50, value.p99))
+            )
     longest = max((lengths[-1] for _, _, lengths in bars), default=0) or 1
     for row, label, lengths in bars:
         yield Bar(row, label, *(round(100 * length / longest, 2) for length in lengths))

@@ -168,7 +168,9 @@ class ServerSubject:
         if not any(reply.drafted):
             return reply
         again = self._ask(case, SPECULATIVE, logprobs=True)
-        return replace(reply, token_bytes=again.token_bytes) if again.text == reply.text else reply
+        text = b"".join(again.token_bytes).decode(errors="replace")
+        is_usable = again.text == reply.text and self._client.hide(text) == text
+        return replace(reply, token_bytes=again.token_bytes) if is_usable else reply
 
     def close(self) -> None:
         self._client.close()

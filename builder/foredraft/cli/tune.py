@@ -43,8 +43,9 @@ if TYPE_CHECKING:
 @click.option("--write", is_flag=True, help="Also make the change in the file.")
 def command(config: Path, output_format: str, write: bool, **options: Any) -> None:
     """Find the fastest `speculator` for CONFIG on your prompts, and print it as a diff."""
+    from foredraft.checkpoints.facts import draft_repository
     from foredraft.tune.candidates import block_path
-    from foredraft.tune.patching import patch
+    from foredraft.tune.patching import keep_copy, patch
     from foredraft.tune.tuning import tune
 
     search = {name: options.pop(name) for name in ("concurrency", "repeats", "backend", "draft", "stand_in")}
@@ -63,12 +64,14 @@ def command(config: Path, output_format: str, write: bool, **options: Any) -> No
     if failure:
         raise failure
     if change and write:
+        # Sizes can be found again, but where a draft model lies cannot, and the diff masks a signed URL.
+        draft = draft_repository(advice.config)
+        is_dropped = draft is not None and (search["draft"] or pick.speculation.mode != "draft_model")
+        kept = f"; the original, with its draft model, is {keep_copy(change.path)}" if is_dropped else ""
         change.write()
-        click.echo(f"wrote {change.path}", err=True)
+        click.echo(f"wrote {change.path}{kept}", err=True)
     elif change:
-        click.echo(
-            "hint: `--write` makes this change, and so does piping the output to `patch -p0`", err=True
-        )
+        click.echo("hint: add `--write` to make this change", err=True)
 
 
 def _document(advice: Advice, concurrency: int) -> dict[str, Any]:

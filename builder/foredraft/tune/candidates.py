@@ -90,25 +90,29 @@ class Space:
         # What to build here: the config with its draft model, if there is one.
         self.widest = self._changed(self._chain_of(4)) if draft else config
         self._facts = gather_facts(self.widest)
-        # Why candidates were left out.
-        self.refusals: dict[str, None] = {}
+        self.notices: dict[str, None] = {}
 
     def candidates(self, sizes: Sizes | None = None) -> list[Candidate]:
         """No speculation comes first. Blocks that run alike count once, and the config's own wins."""
         if self._plan.backend == "trtllm":
             sizes = sizes or ON_GPU
         sizes = sizes or (CEILINGS if self._config.settings.adaptive else AS_WRITTEN)
-        found = {"none": self._candidate(None)}
+        plain, standing = self._candidate(None)
+        self.notices |= {f"whatever the speculator, {message}": None for message in standing.values()}
+        found = {plain.label: plain}
+        reasons: dict[str, str] = {}
         is_replaced = self._has_new_draft and draft_repository(self._config) is not None
         for block in [*([] if is_replaced else [self._written]), *self._blocks(sizes)]:
             try:
-                candidate = self._candidate(block)
+                candidate, errors = self._candidate(block)
             except ConfigError as error:
-                self.refusals[next(d.message for d in error.diagnostics if d.severity == "error")] = None
-            except ForedraftError as error:
-                self.refusals[error.message] = None
+                errors = {d.code: d.message for d in error.diagnostics if d.severity == "error"}
             else:
-                found.setdefault(candidate.label, candidate)
+                errors = {code: message for code, message in errors.items() if code not in standing}
+                if not errors:
+                    found.setdefault(candidate.label, candidate)
+            reasons = errors | reasons
+        self.notices |= {f"some candidates are left out: {message}": None for message in reasons.values()}
         return list(found.values())
 
     def _blocks(self, sizes: Sizes) -> Iterator[Block]:
@@ -154,15 +158,13 @@ class Space:
             section[key] = block
         return config_from_dict(data, self._config.folder)
 
-    def _candidate(self, block: Block | None) -> Candidate:
-        """Raises for a block that brings an error with it, such as too little memory."""
+    def _candidate(self, block: Block | None) -> tuple[Candidate, dict[str, str]]:
+        """With its errors' messages, by code."""
         config, backend = self._changed(block), self._plan.backend
         plan = compile_plan(config, self._facts, self._plan.device, backend)
-        if block and block is not self._written:
-            errors = [*plan.errors, *(d for d in diagnose(config, backend, True) if d.severity == "error")]
-            if errors:
-                raise ForedraftError(errors[0].message)
-        return Candidate(block, plan, is_current=block is self._written)
+        errors = {d.code: d.message for d in diagnose(config, backend, True) if d.severity == "error"}
+        errors |= {finding.code: finding.message for finding in plan.errors}
+        return Candidate(block, plan, is_current=block is self._written), errors
 
 
 def _lookahead(*sizes: int) -> Block:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,6 +30,11 @@ def patch(path: Path, place: KeyPath, block: dict[str, Any] | None) -> Migration
         document = edited
     encoding = before.encoding if before.encoding.startswith("utf-8") else "utf-8"
     return Migration(Path(before.name), before, document.text, encoding, (), is_conversion=False)
+
+
+def keep_copy(path: Path) -> Path:
+    names = (Path(f"{path}.bak{number or ''}") for number in itertools.count())
+    return Path(shutil.copy2(path, next(name for name in names if not os.path.lexists(name))))
 
 
 def _edits(old: Any, new: Any, path: KeyPath) -> Iterator[Edit]:

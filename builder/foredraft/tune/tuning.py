@@ -74,8 +74,8 @@ def tune(
 
     space = Space(config, read_document(path)[0].data, plan, draft)
     candidates = space.candidates()
-    for reason in space.refusals:
-        logger.warning("some candidates are left out: %s", reason)
+    for notice in space.notices:
+        logger.warning("%s", notice)
     local = load_config(stand_in) if stand_in else space.widest
     local_backend = _rehearsal_backend(local) if is_estimate else plan.backend
     directory = _build(path if local is config else local, local_backend, is_estimate and not stand_in)
