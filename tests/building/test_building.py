@@ -225,6 +225,12 @@ def test_an_incomplete_checkpoint_is_named(tmp_path, packed, removed, cause):
     assert not packed
 
 
+def test_a_revision_that_selects_nothing_is_reported(tmp_path, caplog):
+    target = {"source": "LOCAL", "repo": str(write_checkpoint(tmp_path / "model")), "revision": "v2"}
+    building.build(write_config(tmp_path, target=target))
+    assert "`revision` has no effect" in caplog.text
+
+
 def test_the_command_prints_the_path_alone_and_says_which_back_end(tmp_path):
     config = write_config(tmp_path, settings={"backend": "auto"})
     result = CliRunner().invoke(main, ["build", str(config), "-o", str(tmp_path / "out")])

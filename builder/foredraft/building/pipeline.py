@@ -70,6 +70,11 @@ def _checked_plan(config: Config, backend: str, sources: Sources) -> tuple[Plan,
     }
     # The checks ran offline, so only the plan has seen the models of buckets and archives.
     late = [f.message for f in plan.findings if f.severity == "warning" and f.message not in warnings]
+    late += [
+        f"`revision` has no effect on `source: {found.source}`: `{sources.name(key)}` is read as it is now"
+        for key, found in sources.repositories.items()
+        if found.source not in ("HF", "REMOTE_URL") and found.revision not in (None, "main")
+    ]
     messages = [(logging.WARNING, text) for text in (*warnings.values(), *late, *map(str, plan.notices))]
     if backend == "auto" and config.settings.backend == "auto":
         reason = next(decision.reason for decision in plan.decisions if decision.name == "backend")

@@ -86,6 +86,9 @@ def fetch_from_bucket(
 def list_remote(repository: CheckpointRepository, secrets: Secrets) -> Remote:
     path, options = location(repository)
     secret = store_secret(repository, secrets)
+    if repository.source == "AZURE":
+        # Older drivers default to anonymous access, and would never try the machine's own identity.
+        options["anon"] = False
     options |= credentials(repository, secret) if secret else {}
     with _explained(repository):
         try:

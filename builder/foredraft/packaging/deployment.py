@@ -19,8 +19,8 @@ from foredraft.packaging.portable import Portable, folder_for, make_portable
 from foredraft.packaging.secrecy import checked_names, split_environment
 from foredraft.packaging.source import source_archive
 from foredraft.plan import make_plan, require_runnable
-from foredraft.plan.trtllm import CHECKED_VERSION
 from foredraft.plan.types import Plan
+from foredraft_runtime.backends.trtllm.options import CHECKED_VERSION
 from foredraft_runtime.errors import ForedraftError
 from foredraft_runtime.manifest import MANIFEST_NAME, read_manifest
 
@@ -46,7 +46,7 @@ class Deployment:
     # The folders `install` and `app`.
     files: Files
     secrets: list[str]
-    # Changes with anything in `files`.
+    # Changes with the target, and with anything in `files`.
     version: str
 
     @property
@@ -148,7 +148,7 @@ def prepare(
     files |= under("app", portable.files)
     if options.engine:
         files |= under("app/engine", _engine_files(options.engine, config, plan))
-    version = digest({name: mark_of(content) for name, content in files.items()})[:10]
+    version = digest(options.target, {name: mark_of(content) for name, content in files.items()})[:10]
     deployment = Deployment(config, options, plan, portable, files, secrets, version)
     _check_nodes(deployment)
     return deployment

@@ -65,7 +65,9 @@ def _builder_gpus(deployment: Deployment) -> int:
     if deployment.plan.backend != "trtllm":
         return 0
     planned = deployment.plan.build_memory.num_builder_gpus if deployment.plan.build_memory else 1
-    return deployment.config.build.num_builder_gpus or max(planned, deployment.num_gpus)
+    wanted = deployment.config.build.num_builder_gpus or max(planned, deployment.num_gpus)
+    # The Job is one pod, and a replica that spans nodes takes each of them whole.
+    return min(wanted, deployment.num_gpus) if deployment.num_nodes > 1 else wanted
 
 
 def _builder(deployment: Deployment, num_gpus: int) -> Resource:
@@ -110,7 +112,7 @@ def _container(
 
 def _pod(deployment: Deployment, component: str, container: Resource) -> Resource:
     name = deployment.name
-    sources = {
+    sources: dict[str, Resource] = {
         "secrets": {"secret": {"secretName": f"{name}-secrets", "optional": True}},
         "shm": {"emptyDir": {"medium": "Memory"}},
         "engines": {"persistentVolumeClaim": {"claimName": f"{name}-engines"}},
