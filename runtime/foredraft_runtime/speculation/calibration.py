@@ -14,8 +14,8 @@ Evidence = dict[int, list[tuple[str, float]]]
 
 _MATCH_LENGTHS = (1, 2, 3, 4, 6, 10, 16, 24)
 _LEARNING_RATE = 0.04
-# The bias follows about the last 40 tokens.
-_BIAS_DECAY = 0.975
+# The bias follows about the last 25 tokens.
+_BIAS_DECAY = 0.96
 _MAX_WEIGHT = 16.0
 
 
@@ -91,7 +91,7 @@ class Calibration:
 
     def __init__(self) -> None:
         self.weights = dict(_INITIAL_WEIGHTS)
-        self._information = {"bias": 4.0, "+bias": 3.0}
+        self._information = {"bias": 2.5, "+bias": 2.0}
 
     def probabilities(self, evidence: Evidence) -> dict[int, float]:
         weights = self.weights
