@@ -67,8 +67,9 @@ KINDS = {
 class Projects:
     def __init__(self, folder):
         self.folder, self._engines = folder, {}
-        write_checkpoint(folder / "target")
-        write_checkpoint(folder / "draft", noise=0.15, num_hidden_layers=2, max_position_embeddings=128)
+        # Many seeds give a model that repeats one token, which would hide any slip of position.
+        write_checkpoint(folder / "target", seed=10)
+        write_checkpoint(folder / "draft", seed=10, noise=0.1, max_position_embeddings=128)
         for name, token_id in ADAPTERS.items():
             (folder / name).mkdir()
             (folder / name / "adapter_config.json").write_text(json.dumps({"r": 8}))

@@ -30,6 +30,7 @@ def cases(plain):
         "max_tokens": GREEDY | {"max_tokens": 7},
         "presence_penalty": GREEDY | {"presence_penalty": 2},
         "frequency_penalty": GREEDY | {"frequency_penalty": 1.5},
+        "rewarded_repeats": GREEDY | {"frequency_penalty": -1},  # would favour the prompt, if that counted
         "repetition_penalty": GREEDY | {"repetition_penalty": 1.8},
         "logit_bias": GREEDY | {"logit_bias": {fifth: -50}},
         "stop_token_ids": GREEDY | {"stop_token_ids": [fifth]},
@@ -70,6 +71,7 @@ def expected(projects):
 
     with Engine.load(projects.engine("cpu"), num_threads=1) as engine:
         plain = engine.generate(PROMPT, **GREEDY)
+        assert len(set(plain.token_ids)) > 10
         answers = {n: (o, outcome(engine.generate(PROMPT, **o))) for n, o in cases(plain.token_ids).items()}
     assert not [name for name, (_, answer) in answers.items() if answer == outcome(plain)], (
         "cases without effect"

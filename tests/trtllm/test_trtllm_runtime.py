@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 
 import pytest
 from click.testing import CliRunner
@@ -159,8 +160,9 @@ def test_text_streams_and_a_closed_stream_is_cancelled_upstream(kind, load, gpu)
     gpu.before_step = hold
     with engine.stream(PROMPT, **GREEDY) as stream:
         assert is_held.wait(30) and next(iter(stream)).tokens
-    while engine.stats().num_running:
-        threading.Event().wait(0.01)
+    # The PyTorch flow hears of it on the very loop that is being held.
+    while engine.stats().num_running or not (gpu.cancelled or kind == "pytorch"):
+        time.sleep(0.01)
     may_go_on.set()
     assert len(engine.generate("next", max_tokens=3, **GREEDY).token_ids) == 3
     engine.close()

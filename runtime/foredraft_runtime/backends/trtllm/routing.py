@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from foredraft_runtime.sampling.params import SamplingParams
+from foredraft_runtime.sampling.schemas import narrow_schema
 
 TRUNCATION = frozenset({"temperature", "top_k", "top_p"})
 GUIDES = frozenset({"json_schema", "regex"})
@@ -108,7 +109,7 @@ def device_sampling(params: SamplingParams, num_prompt_tokens: int, seed: int) -
 
 def device_guide(params: SamplingParams) -> dict[str, Any] | None:
     if params.json_schema is not None:
-        return {"json": dict(params.json_schema)}
+        return {"json": narrow_schema(params.json_schema)}
     return None if params.regex is None else {"regex": params.regex}
 
 
