@@ -19,7 +19,7 @@ test: lint $(PINNED)/.installed
 	$(BIN)/pytest -q -n 2 --dist loadfile
 	$(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir $(PINNED)/wheel .
 	$(PINNED)/bin/python $(PIP_INSTALL) --no-deps --force-reinstall $(PINNED)/wheel/foredraft-*.whl
-	$(PINNED)/bin/pytest -q -n 2 --dist loadfile -m pinned $$(grep -rl 'mark\.pinned' tests --include='*.py')
+	$(PINNED)/bin/pytest -q -m pinned $$(grep -rl 'mark\.pinned' tests --include='*.py')
 
 lint: install $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -50,6 +50,13 @@ $(PINNED)/.installed: requirements/pinned.txt | $(VENV)/.base
 	test -x $(PINNED)/bin/python || $(BIN)/python -m venv $(PINNED)
 	$(PINNED)/bin/python $(PIP_INSTALL) -r $<
 	touch $@
+
+# Needs uv. PyTorch pins its own GPU libraries, and a CPU build of it needs none, so they are left out.
+LOCK := uv pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate
+lock:
+	$(LOCK) pyproject.toml requirements/build.in requirements/dev.in -o requirements/dev.txt
+	sed -i.bak -E '/^(nvidia-|cuda-|triton=)/d' requirements/dev.txt && rm requirements/dev.txt.bak
+	$(LOCK) pyproject.toml requirements/build.in -c requirements/dev.txt -o requirements/base.txt
 
 clean:
 	rm -rf $(VENV) build
