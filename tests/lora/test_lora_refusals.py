@@ -64,5 +64,5 @@ def test_the_configured_modules_bind(target, tmp_path):
 
     with Engine.load(build("attn_q", "up_proj")) as engine:
         assert (engine.adapters, engine.manifest.notices) == (["legal"], [])
-    with pytest.raises(ForedraftError, match="adapts `up_proj`, which .* leaves out"):
+    with pytest.raises(ForedraftError, match=r"adapts `up_proj`, which .* leaves out"):
         build("attn_q")

@@ -52,7 +52,7 @@ def write_family(folder, family, *, noise=0.0, kind="CausalLM", **overrides):
     auto = getattr(transformers, f"AutoModelFor{kind}" if kind else "AutoModel")
     model = auto.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
     for parameter in model.parameters():
-        parameter += noise * parameter.std().nan_to_num() * torch.randn_like(parameter)
+        parameter += noise * parameter.std(correction=0) * torch.randn_like(parameter)
     model.save_pretrained(folder)
     byte_tokenizer().save(str(Path(folder) / "tokenizer.json"))
     options = {

@@ -61,7 +61,6 @@ def test_narrow_formats_are_smaller_and_close(options, num_bytes, tolerance, dev
 
 
 def test_a_pass_never_reads_a_value_back(device, tmp_path):
-    torch, _ = require_torch()
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Spy(TorchDispatchMode):

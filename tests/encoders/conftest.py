@@ -1,0 +1,1 @@
+from tests.support.families import device  # noqa: F401
