@@ -15,8 +15,9 @@ from foredraft_runtime.engine.runner import BLOCK_SIZE, Segment
 
 SAMPLES = [
     "A lighthouse keeper had two jobs: to keep the lamp lit and to write down the weather. The second "
-    "turned out to matter more, because the logs, kept four times a day for over a century, are now among the "
-    "longest records of coastal wind that we have. Explain how a historian might check such a log for errors.",
+    "turned out to matter more, because the logs, kept four times a day for over a century, are now among "
+    "the longest records of coastal wind that we have. Explain how a historian might check such a log for "
+    "errors.",
     "Fix this function:\n\ndef median(values):\n    ordered = sorted(values)\n    middle = len(ordered) / 2\n"
     "    if len(ordered) % 2 == 1:\n        return ordered[middle]\n"
     "    return (ordered[middle] + ordered[middle + 1]) / 2\n\nIt should raise ValueError for an empty list.",

@@ -138,6 +138,7 @@ void Model::run(const ProductOp& op, Slice& slice) {
                      scales_.data<float>(),
                      sums_.data<int32_t>(),
                      exact_.data<float>(),
+                     remainders_.data(),
                      nullptr};
   product.addends = run_adapters(op.index, product, slice);
   pool_->run(slice.num_rows,

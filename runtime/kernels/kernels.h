@@ -51,6 +51,13 @@ struct Matrix {
 // What a product does with its results. For `swiglu` a panel is 16 gates and then their 16 values.
 enum class Output { store, add, swiglu };
 
+// What rounding to bf16 took from the inputs that dominate a row.
+struct Remainders {
+  static constexpr int kMost = 4;
+  int count, inputs[kMost];
+  float values[kMost];
+};
+
 struct Product {
   Matrix matrix;
   const float* input_scale;  // [padded_inputs]
@@ -62,10 +69,11 @@ struct Product {
   float* target;
   size_t source_stride, target_stride;
   // The inputs as `prepare` leaves them for `multiply`.
-  uint8_t* values;  // [chunk][row][the chunk's inputs]
-  float* scales;    // [row]
-  int32_t* sums;    // [group][row]
-  float* exact;     // [row][kMaxExact]
+  uint8_t* values;         // [chunk][row][the chunk's inputs]
+  float* scales;           // [row]
+  int32_t* sums;           // [group][row]
+  float* exact;            // [row][kMaxExact]
+  Remainders* remainders;  // [row]
   // LoRA: for each row, null or what to add to its sums, laid out as the bias. Null if no row has any.
   const float* const* addends;
 };

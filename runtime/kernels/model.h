@@ -133,6 +133,7 @@ class Model {
   Region reduced_, addends_;
   std::vector<float> rotary_;
   std::vector<Queries> queries_;
+  std::vector<Remainders> remainders_ = std::vector<Remainders>(kMaxRows);
   size_t num_slots_ = 0;
   Region values_, scales_, sums_, exact_;
   std::vector<Region> scratch_;  // One for each thread.

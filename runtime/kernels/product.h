@@ -27,6 +27,8 @@ struct Bf16Dot {
 };
 #endif
 
+constexpr bool kRoundsInputs = Bf16Dot::kInputBytes == 4;
+
 template <class Dot>
 constexpr int kChunkBytes = kChunkLines* Dot::kInputBytes;
 
@@ -49,9 +51,10 @@ void prepare(const Product& p, int row, float* scratch) {
     for (int i = 0; i < count; i += kLanes) {
       Words bits = load<Words>(scratch + i);
       uint8_t* to = inputs_at<Bf16Dot>(p, row, i / 2);
-      if constexpr (Bf16Dot::kInputBytes == 8) store(to, bits);
-      else store(to, __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, LaneHalves));
+      if constexpr (!kRoundsInputs) store(to, bits);
+      else store(to, __builtin_convertvector(round_to_bf16(bits) >> 16, LaneHalves));
     }
+    if constexpr (kRoundsInputs) p.remainders[row] = find_remainders(scratch, count);
     return;
   }
   for (int i = 0; i < m.num_exact; i++)
@@ -156,6 +159,17 @@ INLINE void multiply_bf16(const Product& p, const Route& route, const uint8_t* w
     list.fill(route, chunk, num_lines * kLineBytes, line ? nullptr : &targets);
     multiply_chunk<Bf16Dot>(chunk, inputs_at<Bf16Dot>(p, first_row, line), num_lines, tiles, results,
                             line == 0, list, 0);
+  }
+  for (int r = 0; kRoundsInputs && r < targets.num_rows; r++) {
+    const Remainders& remainders = p.remainders[first_row + r];
+    for (int i = 0; i < remainders.count; i++)
+      for (int column = 0; column < kPanelOutputs; column += kLanes) {
+        const int input = remainders.inputs[i];
+        const Words pair = load<Words>(weights + input / 2 * kLineBytes + 4 * column);
+        uint32_t* sum = results + r * kPanelOutputs + column;
+        store(sum, fma(Floats(input % 2 ? pair & 0xffff0000 : pair << 16), splat(remainders.values[i]),
+                       load(sum)));
+      }
   }
 }
 

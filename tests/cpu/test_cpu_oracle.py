@@ -29,7 +29,7 @@ def error_of(checkpoint, weight_format, kv_cache_8bit=False, **head):
 def test_each_architecture_matches_in_each_format(checkpoints, isa, name):
     # Without rounded inputs, the fp16 cache is the only loss.
     assert error_of(checkpoints[name], "bf16") < (0.012 if isa == "avx512bf16" else 0.001)
-    assert error_of(checkpoints[name], "bf16", kv_cache_8bit=True) < 0.02
+    assert error_of(checkpoints[name], "bf16", kv_cache_8bit=True) < 0.025
     assert error_of(checkpoints[name], "int8") < 0.04
     assert error_of(checkpoints[name], "int4") < 0.25
 

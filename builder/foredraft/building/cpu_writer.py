@@ -56,7 +56,7 @@ class Writer:
             layout = replace(entry, outputs=len(rows)).layout()
             packed = np.empty(layout.num_bytes, np.uint8)
             rows = rows if rows.dtype == np.float32 else rows.view(np.uint16)
-            if not self._packer.pack(layout, rows, 1 / balance, packed):
+            if not self._packer.pack(layout, rows, np.reciprocal(balance), packed):
                 raise not_finite("` or `".join(f"{module}.weight" for module in fused.outputs_by_module))
             self._file.write(packed.data)
 

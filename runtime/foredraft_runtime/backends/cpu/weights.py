@@ -77,7 +77,7 @@ def _read(path: Path, size: int, num_threads: int) -> NDArray[np.uint8]:
         raise EngineLoadError(f"`{path}` is truncated or damaged: {found:,} bytes of {size:,}", REBUILD_HINT)
     if size > (available := available_memory()):
         raise EngineLoadError(
-            f"the weights in `{path}` take {size / 1e9:.2f} GB of memory, but {available / 1e9:.2f} GB is free",
+            f"the weights in `{path}` need {size / 1e9:.2f} GB of memory; {available / 1e9:.2f} GB is free",
             "free some memory, or build with `quantization_type: weights_int8` or `weights_int4`",
         )
     data = _kernels.allocate(size)
