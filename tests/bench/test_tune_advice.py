@@ -10,11 +10,12 @@ import yaml
 from click.testing import CliRunner
 
 from foredraft import check_config, load_config, make_plan
+from foredraft.bench.replies import Reply, Run
 from foredraft.bench.report import Spread
 from foredraft.cli.main import main
 from foredraft.tune.candidates import Space, block_path
 from foredraft.tune.patching import patch
-from foredraft.tune.search import Score
+from foredraft.tune.search import Score, score
 from foredraft.tune.tuning import choose
 from tests.support.engines import write_config
 from tests.support.tiny import write_checkpoint
@@ -87,17 +88,17 @@ def candidates(path):
     ],
 )
 def test_a_change_must_be_worth_making(current, other, expected):
-    def score(name, gain, basis="measured"):
+    def scored(name, gain, basis="measured"):
         candidate = SimpleNamespace(
             name=name, block=None if name == "none" else {}, is_current=name == "current"
         )
         return Score(candidate, basis, Spread(gain, gain, gain), 1, 1)
 
     scores = [
-        score("lucky", 9, "screened"),
-        score("none", 1),
-        score("current", current),
-        score("other", other),
+        scored("lucky", 9, "screened"),
+        scored("none", 1),
+        scored("current", current),
+        scored("other", other),
     ]
     assert choose(scores).candidate.name == expected
 
@@ -198,3 +199,11 @@ def test_what_cannot_be_tuned_is_refused_by_name(tmp_path):
     assert "leave out `--stand-in`" in tune(small, "--stand-in", small).stderr
     assert "lower `--concurrency`" in tune(small, "--concurrency", "9").stderr
     assert "resources.accelerator" in tune(small, "--backend", "trtllm").stderr
+
+
+def test_one_stall_does_not_decide_a_score_but_shows_in_its_range():
+    def timed(*runs):
+        return [[Run([Reply("", 11, 0, seconds)], seconds) for seconds in run] for run in runs]
+
+    found = score(None, "measured", timed([1, 9], [7, 1]), timed([2, 2], [2, 2]), concurrency=1)
+    assert (found.tokens_per_second, found.gain) == (10, Spread(2, 0.4, 2))

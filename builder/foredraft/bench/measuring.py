@@ -14,7 +14,7 @@ from foredraft.bench.workload import Workload
 
 logger = logging.getLogger("foredraft")
 
-_NOISY_SPREAD = 0.2
+NOISY_SPREAD = 0.2
 
 
 def measure(subject: Subject, workload: Workload, levels: Sequence[int], repeats: int) -> Report:
@@ -73,5 +73,5 @@ def _doubts(rows: Sequence[Row], runs: Sequence[Run]) -> Iterator[str]:
         yield f"{different} answers differ from plain decoding; `foredraft verify` shows where"
     rates = [row.tokens_per_second for row in rows]
     widest = max(((rate.max - rate.min) / rate.median for rate in rates if rate and rate.median), default=0)
-    if widest > _NOISY_SPREAD:
+    if widest > NOISY_SPREAD:
         yield f"runs of the same work differ by up to {widest:.0%}; the machine may have been busy"

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Literal
 
-from foredraft.bench.replies import Reply, Run, run_clients
+from foredraft.bench.measuring import NOISY_SPREAD
+from foredraft.bench.replies import Run, run_clients
 from foredraft.bench.report import Spread, tokens_per_step
 from foredraft.bench.subjects import ask_engine
 from foredraft.bench.workload import Workload
@@ -28,6 +29,8 @@ _NUM_FINALISTS = 3
 _TOO_SHORT = "every answer ended at its first token, so there is no decoding to speed up"
 
 Basis = Literal["replayed", "screened", "measured", "estimated"]
+# By repeat, then by batch of prompts.
+Timed = list[list[Run]]
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Search:
         rest = [candidate for candidate in candidates if candidate not in dropped]
         logger.info("Screening %d candidates on short answers", len(rest))
         screened = self.time(rest, self._short, 1, "screened")
-        leaders = [score.candidate for score in _best_first(screened[1:])[:_NUM_FINALISTS]]
+        leaders = [s.candidate for s in _best_first(screened[1:])[:_NUM_FINALISTS]]
         finalists = [c for c in rest if c in leaders or c.is_current or c is candidates[0]]
         logger.info("Timing %s", "; ".join(candidate.label for candidate in finalists))
         return _latest([*replayed, *screened, *self.time(finalists, self._workload, repeats)])
@@ -75,24 +78,26 @@ class Search:
         engines = [self._bench.engine(candidate.speculation) for candidate in candidates]
         for engine in engines:
             ask_engine(engine, workload.warm_up())
-        runs: list[list[Run]] = [[] for _ in engines]
+        timed: list[Timed] = [[] for _ in engines]
         order, size = list(range(len(engines))), self._concurrency
         for repeat in range(repeats):
             cases = workload.cases(size)
             num_batches = len(cases) // size
-            parts: list[list[Run]] = [[] for _ in engines]
+            for own in timed:
+                own.append([])
             for number in range(num_batches):
                 for index in order:
-                    engine = engines[index]
-                    batch = cases[number::num_batches]
-                    parts[index].append(run_clients(partial(ask_engine, engine), batch, size))
+                    ask = partial(ask_engine, engines[index])
+                    timed[index][-1].append(run_clients(ask, cases[number::num_batches], size))
                 order = [*order[1:], order[0]]
-            for whole, pieces in zip(runs, parts, strict=True):
-                replies = [reply for piece in pieces for reply in piece.replies]
-                whole.append(Run(replies, sum(piece.wall_s for piece in pieces)))
             if repeats > 1:
                 logger.info("Run %d of %d is done", repeat + 1, repeats)
-        return [self._score(c, basis, own, runs[0]) for c, own in zip(candidates, runs, strict=True)]
+        scores = [score(c, basis, own, timed[0], size) for c, own in zip(candidates, timed, strict=True)]
+        widest = max((s.gain.max - s.gain.min) / s.gain.median for s in scores)
+        if widest > NOISY_SPREAD:
+            message = "runs of the same work differ by up to %.0f%%, so the ranking may be noise"
+            logger.warning(message + "; tune on an idle machine, or raise `--repeats`", 100 * widest)
+        return scores
 
     def estimate(self, candidates: Sequence[Candidate]) -> list[Score]:
         """For a GPU: tokens a step from here, and the time of a step from the roofline."""
@@ -101,7 +106,7 @@ class Search:
         # Lookahead is screened only where that saves time over running them all in full.
         if len(windows) > _NUM_FINALISTS and self._short != self._workload:
             screened = [self._on_gpu(c, self._run_window(c, self._short), "screened") for c in windows]
-            leaders = [score.candidate for score in _best_first(screened)[:2]]
+            leaders = [s.candidate for s in _best_first(screened)[:2]]
             scores, windows = scores + screened, [c for c in windows if c in leaders or c.is_current]
         return _latest(scores + [self._on_gpu(c, self._run_window(c, self._workload)) for c in windows])
 
@@ -161,17 +166,25 @@ class Search:
             raise ForedraftError("the draft model's shape is not known", "`foredraft check` says why")
         return Score(candidate, basis, _exactly(found.speedup), found.tokens_per_second, kept)
 
-    def _score(self, candidate: Candidate, basis: Basis, runs: list[Run], plain: list[Run]) -> Score:
-        def rate(run: Run) -> float:
-            if run.decode_tokens_per_second is None:
-                raise ForedraftError(_TOO_SHORT, "use prompts with longer answers")
-            return run.decode_tokens_per_second if self._concurrency == 1 else run.tokens_per_second
 
-        gain = Spread.of(rate(ours) / rate(theirs) for ours, theirs in zip(runs, plain, strict=True))
-        rates = Spread.of(map(rate, runs))
-        assert gain and rates
-        replies: list[Reply] = [reply for run in runs for reply in run.replies]
-        return Score(candidate, basis, gain, rates.median, tokens_per_step(replies) or 1.0)
+def score(candidate: Candidate, basis: Basis, own: Timed, plain: Timed, concurrency: int) -> Score:
+    """The median is taken for each batch, so that a stall costs one sample and not a whole run."""
+
+    def rate(batches: Sequence[Run]) -> float:
+        run = Run([reply for batch in batches for reply in batch.replies], sum(b.wall_s for b in batches))
+        if run.decode_tokens_per_second is None:
+            raise ForedraftError(_TOO_SHORT, "use prompts with longer answers")
+        return run.decode_tokens_per_second if concurrency == 1 else run.tokens_per_second
+
+    def typical(timed: Timed) -> float:
+        # Of two middle times the shorter counts, since interference only ever adds.
+        by_batch = (sorted(samples, key=lambda run: run.wall_s) for samples in zip(*timed, strict=True))
+        return rate([samples[(len(samples) - 1) // 2] for samples in by_batch])
+
+    gain = typical(own) / typical(plain)
+    gains = [gain, *(rate(ours) / rate(theirs) for ours, theirs in zip(own, plain, strict=True))]
+    kept = tokens_per_step([reply for run in own for batch in run for reply in batch.replies])
+    return Score(candidate, basis, Spread(gain, min(gains), max(gains)), typical(own), kept or 1.0)
 
 
 def _exactly(value: float) -> Spread:
@@ -179,9 +192,9 @@ def _exactly(value: float) -> Spread:
 
 
 def _best_first(scores: Sequence[Score]) -> list[Score]:
-    return sorted(scores, key=lambda score: (not score.is_final, -score.gain.median))
+    return sorted(scores, key=lambda s: (not s.is_final, -s.gain.median))
 
 
 def _latest(scores: Sequence[Score]) -> list[Score]:
     """Each candidate's last score, which is its most thorough."""
-    return _best_first(list({score.candidate: score for score in scores}.values()))
+    return _best_first(list({s.candidate: s for s in scores}.values()))
