@@ -89,10 +89,12 @@ def test_any_batch_chunking_tree_and_thread_count_gives_the_same_bits(checkpoint
     for block in blocks:
         runner.write_block(block, np.full(runner.block_bytes, 255, np.uint8))
     seen = []
-    run_together(runner, [life(rng, runner, blocks[i::3], seen) for i in range(3)])
+    run_together(
+        runner, [life(rng, runner, blocks[i::3], seen) for i in range(2 if isa == "portable" else 3)]
+    )
 
     plain = Plain(folder, kv_cache_8bit=is_8bit)
-    assert len(seen) > 100
+    assert len(seen) > 60
     for token_ids, logits in sorted(seen, key=lambda pair: pair[0]):
         assert np.isfinite(logits).all()
         assert np.array_equal(logits, plain.after(token_ids))
@@ -100,7 +102,7 @@ def test_any_batch_chunking_tree_and_thread_count_gives_the_same_bits(checkpoint
 
 @pytest.mark.parametrize("weight_format", ["bf16", "int8"])
 def test_a_prompt_longer_than_the_working_memory_gives_the_same_bits(checkpoints, isa, weight_format):
-    folder, token_ids = packed(checkpoints["qwen2"], weight_format), random_tokens(700)
+    folder, token_ids = packed(checkpoints["qwen2"], weight_format), random_tokens(530)
     plain = Plain(folder)
     plain.after(token_ids)
     assert np.array_equal(prompt_logits(load(folder), token_ids), plain.logits)

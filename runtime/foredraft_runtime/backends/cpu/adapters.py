@@ -37,7 +37,8 @@ class AdapterPacker:
     ) -> None:
         """`indices` gives each product's place in the model's list of operations."""
         adapters = list(adapters)
-        self._packer = _kernels.Packer(isa, num_threads)
+        # A native packer holds the threads, so none is kept: they must end when the model is closed.
+        self._isa, self._num_threads = isa, num_threads
         self._products = list(_products(arch, weights, indices)) if adapters else []
         shapes = {name: (len(rows), p.inputs) for p in self._products for name, rows in p.places.items()}
         for adapter in adapters:
@@ -70,7 +71,8 @@ class AdapterPacker:
     def _pack(self, rows: NDArray[np.float32]) -> tuple[_kernels.Matrix, NDArray[np.uint8]]:
         layout = _layout(*rows.shape)
         data = np.empty(layout.num_bytes, np.uint8)
-        self._packer.pack(layout, rows, np.ones(rows.shape[1], np.float32), data)
+        packer = _kernels.Packer(self._isa, self._num_threads)
+        packer.pack(layout, rows, np.ones(rows.shape[1], np.float32), data)
         return layout, data
 
 
