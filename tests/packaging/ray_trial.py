@@ -69,4 +69,8 @@ def main(serve_file):
 
 if __name__ == "__main__":
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    # Ray's own processes inherit these. On a busy machine its proxy needs more than the default 5 s to start.
+    os.environ.update(
+        RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S="120", RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S="120"
+    )
     main(sys.argv[1])

@@ -12,8 +12,12 @@ from pathlib import Path
 
 import pytest
 import yaml
+from fastapi.testclient import TestClient
 
 from foredraft import Engine, building, package
+from foredraft.packaging.start import load_engine
+from foredraft_runtime.server import create_app
+from foredraft_runtime.server.platforms import add_sagemaker_routes
 from tests.packaging.installs import run
 from tests.packaging.platforms import Container, manifests
 from tests.support.engines import write_config
@@ -162,3 +166,19 @@ def test_vertex(trial):
         assert text_of(client.post(predict, json=CHAT).json()) == trial.expected
         for wrong in ([], ["text"], {}, [CHAT | {"stream": True}], [CHAT, CHAT | {"temperature": -1}]):
             assert client.post(predict, json={"instances": wrong}).status_code == 400
+
+
+def test_an_encoder_is_packaged_for_torch_and_answers_on_its_default_route(tmp_path):
+    from tests.encoders.models import write_encoder
+
+    write_encoder(tmp_path / "model", kind="SequenceClassification", labels=["score"])
+    options = {"build": {"base_model": "encoder_bert", "max_seq_len": 64}, "settings": {"backend": "auto"}}
+    options |= {"runtime": {"webserver_default_route": "/rerank"}, "resources": {"accelerator": "L4"}}
+    folder = package(write_config(tmp_path, target=tmp_path / "model", **options), "truss", tmp_path / "out")
+    assert "foredraft.tar.gz[torch]" in (folder / "data/install/install.sh").read_text()
+    route = yaml.safe_load((folder / "config.yaml").read_text())["docker_server"]["predict_endpoint"]
+    with load_engine(folder / "data/app") as encoder:
+        app = create_app(encoder)
+        add_sagemaker_routes(app)
+        ranking = TestClient(app).post(route, json={"query": "a", "texts": ["b", "c"]}).json()
+    assert sorted(entry["index"] for entry in ranking) == [0, 1]

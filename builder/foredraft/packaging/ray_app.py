@@ -26,7 +26,7 @@ class Replica:
         # Replicas share a node's cores.
         num_cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
         self.engine = load_engine(Path(os.environ[APP_VARIABLE]), default_threads=max(1, int(num_cpus)))
-        self.app = create_app(self.engine, server_options())
+        self.routes = create_app(self.engine, server_options())
 
     def check_health(self) -> None:
         if self.engine.failure is not None:
@@ -42,7 +42,7 @@ class _Forward:
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         # The replica's own methods are its lifespan, so Ray's goes to an application with none.
-        app = FastAPI() if scope["type"] == "lifespan" else serve.get_replica_context().servable_object.app
+        app = FastAPI() if scope["type"] == "lifespan" else serve.get_replica_context().servable_object.routes
         await app(scope, receive, send)
 
 
