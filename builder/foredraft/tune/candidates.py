@@ -33,8 +33,8 @@ class Sizes:
     lookaheads: tuple[tuple[int, int, int], ...]
 
 
-# Under the controller a size is only a ceiling, so a low one and a high one tell all there is.
-CEILINGS = Sizes((4, 16), (8, 32), ((3, 4, 3), (5, 8, 5)))
+# Under the controller a size is only a ceiling, so a few far apart tell all there is.
+CEILINGS = Sizes((4, 16, 32), (8, 32, 64), ((3, 4, 3), (5, 8, 5)))
 # Steps of 4, 8, 16... rows, which is how kernels tile them.
 AS_WRITTEN = Sizes((1, 2, 3, 4, 5, 7, 11, 15), (3, 5, 9, 17), ((2, 3, 2), (4, 3, 4), (1, 9, 1)))
 # Wide windows suit new text, and long n-grams suit text that copies its prompt.
