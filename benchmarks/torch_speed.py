@@ -146,9 +146,8 @@ def main():
             "suffix": {"prompt_lookup_num_tokens": 10},
         }
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        print(
-            f"{name}, {torch.get_num_threads()} threads, {args.dtype}, transformers {transformers.__version__}"
-        )
+        version = f"transformers {transformers.__version__}"
+        print(f"{name}, {torch.get_num_threads()} threads, {args.dtype}, {version}")
         print(f"{'mode':12} {'tokens/s':>8}  {'transformers':14} {'tokens/s':>8} {'ratio':>6}  same answers")
         for mode in args.modes:
             speculation = {"mode": mode} | (
