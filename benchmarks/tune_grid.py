@@ -21,7 +21,9 @@ from foredraft.verify import BUILT_IN_PROMPTS
 # Each has sizes that `tune` never tries.
 GRIDS = {
     "adaptive": Sizes((4, 8, 16, 32, 48), (8, 16, 32, 64, 96), ((3, 4, 3), (5, 8, 5), (2, 16, 2))),
-    "as written": Sizes((1, 2, 3, 6), (3, 4, 5, 7, 9, 13, 17), ((1, 5, 1), (2, 3, 2), (4, 3, 4), (2, 5, 2))),
+    "as written": Sizes(
+        (1, 2, 3, 6), (3, 4, 5, 6, 7, 9, 13, 17), ((1, 5, 1), (2, 3, 2), (4, 3, 4), (2, 5, 2))
+    ),
 }
 
 

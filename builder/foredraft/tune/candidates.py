@@ -35,8 +35,8 @@ class Sizes:
 
 # Under the controller a size is only a ceiling, so a few far apart tell all there is.
 CEILINGS = Sizes((4, 16, 32), (8, 32, 64), ((3, 4, 3), (5, 8, 5)))
-# Steps of 4, 8, 16... rows, which is how kernels tile them.
-AS_WRITTEN = Sizes((1, 2, 3, 4, 5, 7, 11, 15), (3, 5, 9, 17), ((2, 3, 2), (4, 3, 4), (1, 9, 1)))
+# Close together where a row more or less matters most, and then steps of 12, 16 and 32 rows.
+AS_WRITTEN = Sizes((1, 2, 3, 4, 5, 7, 11, 15), (3, 4, 5, 7, 9, 17), ((2, 3, 2), (4, 3, 4), (1, 9, 1)))
 # Wide windows suit new text, and long n-grams suit text that copies its prompt.
 ON_GPU = Sizes(
     tuple(range(1, 13)), (), ((2, 3, 2), (4, 3, 4), (5, 5, 5), (7, 7, 7), (1, 8, 1), (3, 8, 3), (2, 16, 2))
