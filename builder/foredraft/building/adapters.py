@@ -75,8 +75,8 @@ def _check_model(adapter: Adapter, tensors: Tensors, backend: str) -> None:
             f"{module}.weight",
             *(n for n in tensors.files if n.endswith(("embed_tokens.weight", "wte.weight"))),
         ]
-        copy, name = adapter.tensor(key), next((name for name in names if name in tensors), None)
-        own = None if name is None else tensors.rows(name, 0, tensors.shape(name)[0]).astype(np.float32)
+        copy, found = adapter.tensor(key), next((name for name in names if name in tensors), None)
+        own = None if found is None else tensors.rows(found, 0, tensors.shape(found)[0]).astype(np.float32)
         # The copy may have been rounded to another type.
         if own is None or own.shape != copy.shape or not np.allclose(own, copy, rtol=2**-7, atol=1e-6):
             raise fault(adapter.name, f"replaces the weights of `{module}`", MERGE_HINT)

@@ -39,7 +39,8 @@ class _Unit:
 
 def softmax(logits: Scores) -> Scores:
     weights: Scores = np.exp(logits - logits.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
+    weights /= weights.sum(-1, keepdims=True)
+    return weights
 
 
 def find_entities(

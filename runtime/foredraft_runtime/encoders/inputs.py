@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from tokenizers import Encoding, Tokenizer
 
@@ -75,7 +75,7 @@ class InputReader:
         return max((index + 1 for index, owner in enumerate(owners) if owner is not None), default=0)
 
     def _text(self, item: object, name: str) -> str | tuple[str, str]:
-        parts = list(item) if isinstance(item, tuple | list) and len(item) == 2 else [item]
+        parts: list[Any] = list(item) if isinstance(item, tuple | list) and len(item) == 2 else [item]
         if not all(isinstance(part, str) for part in parts):
             raise InvalidRequest(f"`{name}` must be a text, a pair of texts, or token ids")
         try:
