@@ -63,3 +63,8 @@ class RuntimeSettings(_Settings):
     num_threads: int | None = Field(default=None, ge=1)
 
     speculation: SpeculationSettings = Field(default_factory=SpeculationSettings)
+
+
+def shared_host_tier(asked_bytes: int, free_bytes: int) -> int:
+    """Size of a host tier that lies in the same memory as the pools, which it must not crowd out."""
+    return min(asked_bytes, max(free_bytes, 0) // 2)

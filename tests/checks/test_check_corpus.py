@@ -9,13 +9,13 @@ from foredraft.config.migration import migrate
 from foredraft.config.migration.editing import comments
 from tests.support.configs import problems
 
-# Truss takes these, as it knows nothing of the model.
-CURRENT_FAULTS = {
+# Truss takes these in silence, as it knows nothing of the model. They start, and serve shorter sequences.
+OVERREACHING = {
     # Qwen2.5-Math has 4,096 positions, and these ask for 32,768.
-    "qwen__engine-qwen-2-5-7b-math-instruct.yaml": {"seq-len-beyond-model"},
-    "qwen__engine-qwen-2-5-72b-math-instruct.yaml": {"seq-len-beyond-model"},
+    "qwen__engine-qwen-2-5-7b-math-instruct.yaml": "seq-len-beyond-model",
+    "qwen__engine-qwen-2-5-72b-math-instruct.yaml": "seq-len-beyond-model",
     # 131,072 tokens of KV cache beside 27B 16-bit weights, on one H100.
-    "Briton-google-gemma-3-27b-it-speculative-lookahead.yaml": {"kv-too-small"},
+    "Briton-google-gemma-3-27b-it-speculative-lookahead.yaml": "kv-too-small",
 }
 HISTORIC_FAULTS = {
     "49cbf10d__engine-qwen-3-235B-A22b.yaml": {"gpu-count", "model-too-big"},
@@ -65,12 +65,14 @@ def errors_by_name(paths):
     return {name: codes for name, codes in found.items() if codes}
 
 
-def test_what_truss_accepts_has_no_error_but_real_faults(shared):
+def test_what_truss_accepts_has_no_error(shared):
     verdicts = json.loads((shared / "corpus" / "verdicts.json").read_text())
     paths = (shared / "corpus" / "current").iterdir()
     accepted = [path for path in paths if verdicts[f"current/{path.name}"]["verdict"] == "accept"]
     assert len(accepted) > 100
-    assert errors_by_name(accepted) == CURRENT_FAULTS
+    assert errors_by_name(accepted) == {}
+    for name, code in OVERREACHING.items():
+        assert code in {found.code for found in problems(shared / "corpus" / "current" / name)}
 
 
 def test_old_configs_have_no_error_after_migrate_but_real_faults(shared, tmp_path):
@@ -91,4 +93,4 @@ def test_a_broken_config_gets_its_diagnosis_on_its_line(shared, case):
     lines = path.read_text().splitlines()
     (found,) = [item for item in problems(path) if item.code == code]
     assert lines[found.line - 1].strip().startswith(f"{key}:")
-    assert found.severity == "warning" or number not in ("13", "14", "15", "18", "22", "27", "28")
+    assert found.severity == "warning" or number not in ("13", "14", "15", "16", "18", "22", "27", "28")

@@ -87,7 +87,8 @@ def test_the_table_knows_tokenizers_and_not_just_their_sizes(target, drafter, se
          config(LLAMA_1B, "H100:32", pipeline_parallel_count=32)),
         ("experts-not-divisible", "warning", "moe_expert_parallel_option", "remove",
          config(LLAMA_8B, "H100:2", tensor_parallel_count=2, moe_expert_parallel_option=2)),
-        ("seq-len-beyond-model", "error", "max_seq_len", "at most 32768", config(QWEN_7B, max_seq_len=32769)),
+        ("seq-len-beyond-model", "warning", "max_seq_len", "at most 32768",
+         config(QWEN_7B, max_seq_len=32769)),
         ("fp8-kv-bias", "warning", "quantization_type", "`fp8`", config(QWEN_7B, quantization_type="fp8_kv")),
         ("draft-too-large", "warning", "speculator.checkpoint_repository.repo", "swap",
          config(LLAMA_1B, speculator=draft(LLAMA_8B))),
@@ -98,6 +99,13 @@ def test_a_finding_names_its_key_and_the_fix(code, severity, key, hint, broken):
     (found,) = [found for found in check_models(broken, offline=True) if found.code == code]
     assert (found.severity, found.path) == (severity, f"trt_llm.build.{key}")
     assert hint in found.hint and code in CODES
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_our_own_engine_stops_at_the_models_last_position(backend):
+    compiled = plan(QWEN_7B, backend=backend, max_seq_len=65536)
+    assert compiled.runtime.max_seq_len == 32768
+    assert codes(compiled) == {"seq-len-beyond-model": "warning"}
 
 
 def test_a_sound_config_has_no_findings():

@@ -169,6 +169,23 @@ def test_a_length_that_the_user_did_not_ask_for_is_only_a_warning():
     assert codes(plan(accelerator="L4"))["kv-too-small"] == "warning"
 
 
+def test_a_short_pool_is_an_error_only_where_nothing_useful_starts():
+    def severity(stack, **own):
+        length = {"max_seq_len": 131072}
+        options = {"runtime": length} if stack == "v2" else length
+        compiled = plan(accelerator="L4", stack=stack, own=own, **options)
+        return compiled.flow, codes(compiled)["kv-too-small"]
+
+    assert severity("v1") == ("engine", "error")
+    assert severity("v2") == ("pytorch", "warning")
+    assert severity("v2", kv_cache_max_tokens=256) == ("pytorch", "error")
+
+
+def test_a_host_tier_sized_for_a_gpu_node_leaves_a_rehearsal_its_pool():
+    compiled = plan(backend="cpu", max_seq_len=8192, runtime={"kv_cache_host_memory_bytes": 200 * GIB})
+    assert compiled.memory.fits and not compiled.findings
+
+
 def test_a_busy_host_is_a_warning_and_a_small_one_an_error():
     def on(installed):
         return codes(plan(backend="cpu", device=Device("this machine", 8 * GIB, installed_bytes=installed)))

@@ -125,11 +125,14 @@ def _target(config: Config, plan: Plan, target: ModelFacts) -> Iterator[Finding]
         yield Finding("warning", "not-a-decoder", f"{BUILD}.base_model", message, hint)
     # An encoder takes its length from the model, whatever the config says.
     if plan.task == "generate" and asked and shape.max_positions and asked > shape.max_positions:
+        # TensorRT-LLM builds such an engine with a warning, and shorter sequences are unaffected.
+        effect = "longer sequences degrade" if plan.backend == "trtllm" else "sequences stop there"
         yield Finding(
-            "error",
+            "warning",
             "seq-len-beyond-model",
             f"{BUILD}.max_seq_len",
-            f"`max_seq_len` is {asked}, but `{target.name}` has only {shape.max_positions} positions",
+            f"`max_seq_len` is {asked}, but `{target.name}` has only {shape.max_positions} positions, "
+            f"so {effect}",
             f"use at most {shape.max_positions}, or a checkpoint whose `config.json` has `rope_scaling`",
         )
     quantization = config.build.quantization_type

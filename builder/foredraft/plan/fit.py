@@ -192,10 +192,10 @@ def _too_short(config: Config, plan: Plan, memory: MemoryPlan) -> tuple[Severity
         f"one sequence of {length} tokens needs {format_bytes(needed)} of KV cache, but the pool is "
         f"{format_bytes(memory.kv_bytes + memory.draft_kv_bytes)}, enough for about {longest}"
     )
-    # Our own engine starts anyway, and refuses only the requests that it cannot hold.
     is_certain = plan.backend == "trtllm" and longest < length * (1 - _TOLERANCE)
-    is_asked = config.build.max_seq_len is not None or longest < _MIN_USEFUL_LENGTH
-    return "error" if is_certain and is_asked else "warning", message
+    # Only a built TensorRT engine is told to fail at load. The rest start, and serve the shorter sequences.
+    cannot_start = plan.flow == "engine" and config.build.max_seq_len is not None
+    return "error" if is_certain and (cannot_start or longest < _MIN_USEFUL_LENGTH) else "warning", message
 
 
 def _draft_fraction(plan: Plan, memory: MemoryPlan) -> Iterator[Finding]:

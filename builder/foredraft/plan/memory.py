@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from foredraft.plan import sizes
 from foredraft.plan.accelerators import GIB
 from foredraft.plan.types import BuildMemory, MemoryPlan, ModelPlan, Plan
+from foredraft_runtime.settings import shared_host_tier
 
 _DEFAULT_LORA_FRACTION = 0.02
 _OWN_BLOCK_SIZE = 16
@@ -58,11 +59,12 @@ def plan_memory(plan: Plan, overheads: Overheads = Overheads()) -> MemoryPlan | 
     draft_weights = sizes.weights(plan, plan.draft).total if plan.draft else 0
     if plan.has_draft_layer:
         draft_weights = sizes.layer_bytes(plan, target)
-    if plan.backend == "cpu":  # The host tier lies in the same memory.
-        total = max(total - (runtime.kv_cache_host_memory_bytes or 0), 0)
     activations = sum(_activations(plan, model) for model in plan.models)
     buffers = sum(_logits_buffers(plan, model) for model in plan.models) + _overhead(plan, overheads)
     free = total - weights.total - draft_weights - activations - buffers
+    if plan.backend == "cpu" and runtime.enable_prefix_reuse:
+        host_tier = shared_host_tier(runtime.kv_cache_host_memory_bytes or 0, free)
+        total, free = total - host_tier, free - host_tier
     lora_fraction = runtime.lora_cache_gpu_memory_fraction or _DEFAULT_LORA_FRACTION
     lora = int(max(free, 0) * lora_fraction) if plan.has_adapters else 0
 

@@ -161,10 +161,13 @@ def _with_format(model: ModelPlan, build: BuildConfiguration, backend: Backend, 
 def _max_seq_len(build: BuildConfiguration, target: ModelFacts | None) -> tuple[int, str | None]:
     if build.max_seq_len == 1:
         return 2, "a sequence needs one token of prompt and one of output"
+    limit = max(target.shape.max_positions, 2) if target and target.shape.max_positions else None
+    if build.max_seq_len and limit and build.max_seq_len > limit:
+        return limit, f"the model's own limit, in place of {build.max_seq_len}"
     if build.max_seq_len:
         return build.max_seq_len, None
-    if target and target.shape.max_positions:
-        return max(target.shape.max_positions, 2), "unset, so the model's own limit"
+    if limit:
+        return limit, "unset, so the model's own limit"
     return _FALLBACK_SEQ_LEN, "unset, and the model's own limit is not known"
 
 

@@ -51,6 +51,11 @@ def propose(wishes: Wishes, folder: Path, offline: bool = False) -> tuple[Config
         message = f"the memory of {target.shape.architecture} is not modelled, so nothing can be fitted to it"
         raise ForedraftError(message, "start from one of the ready configs, and edit it")
 
+    limit = target.shape.max_positions
+    if target.shape.is_generative and limit and (wishes.max_seq_len or 0) > limit:
+        message = f"`--max-seq-len` is {wishes.max_seq_len}, but `{target.name}` has only {limit} positions"
+        raise ForedraftError(message, f"use at most {limit}")
+
     host = machine.host() if wishes.accelerator == "cpu" else None
     tried: list[tuple[Config, Plan]] = []
     for data in _candidates(wishes, target):

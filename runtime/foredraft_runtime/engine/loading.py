@@ -15,7 +15,7 @@ from foredraft_runtime.engine.core import EngineCore
 from foredraft_runtime.engine.runner import BLOCK_SIZE, ModelRunner
 from foredraft_runtime.manifest import Manifest, ModelEntry
 from foredraft_runtime.sampling.context import SamplingContext
-from foredraft_runtime.settings import RuntimeSettings
+from foredraft_runtime.settings import RuntimeSettings, shared_host_tier
 from foredraft_runtime.speculation.draft import Drafter
 from foredraft_runtime.speculation.errors import InvalidConfig, VocabMismatch
 
@@ -51,21 +51,36 @@ def load_core(
                 "lower it",
             )
         draft = None if draft_entry is None else load(draft_entry)
-        free_bytes = target.free_memory()
-        if manifest.backend == "cpu":
-            free_bytes -= settings.kv_cache_host_memory_bytes or 0  # the host tier is in the same memory
-        num_blocks = count_blocks(settings, free_bytes, target.block_bytes, draft.block_bytes if draft else 0)
+        free_bytes, draft_block = target.free_memory(), draft.block_bytes if draft else 0
+        is_shared = manifest.backend == "cpu"
+        host_bytes = _host_tier(settings, target.block_bytes + draft_block, free_bytes if is_shared else None)
+        settings = settings.model_copy(update={"kv_cache_host_memory_bytes": host_bytes})
+        free_bytes -= host_bytes if is_shared else 0
+        num_blocks = count_blocks(settings, free_bytes, target.block_bytes, draft_block)
         if num_blocks * BLOCK_SIZE < settings.max_seq_len:
             log.warning(
                 "the KV cache holds %d tokens, so a request cannot reach `max_seq_len` (%d)",
                 num_blocks * BLOCK_SIZE,
                 settings.max_seq_len,
             )
-        if settings.kv_cache_host_memory_bytes and not settings.enable_prefix_reuse:
-            log.warning("`kv_cache_host_memory_bytes` is not honoured: it holds prefixes, and reuse is off")
         core = EngineCore(target, draft, num_blocks, settings, context, drafter)
         on_failure.pop_all()
     return core
+
+
+def _host_tier(settings: RuntimeSettings, block_bytes: int, shared_bytes: int | None) -> int:
+    """Bytes for the host tier. `shared_bytes` is the free memory, where the pools draw on it too."""
+    asked = settings.kv_cache_host_memory_bytes or 0
+    if not settings.enable_prefix_reuse:
+        granted, reason = 0, "it holds prefixes, and reuse is off"
+    elif asked < block_bytes:
+        granted, reason = 0, f"it is counted in bytes, and one block takes {block_bytes}"
+    else:
+        granted = asked if shared_bytes is None else shared_host_tier(asked, shared_bytes)
+        reason = f"it gets {granted / 1e6:.0f} MB, half of the free memory"
+    if granted != asked:
+        log.warning("`kv_cache_host_memory_bytes` is not honoured: %s", reason)
+    return granted
 
 
 def _require_same_vocabulary(target: Path, draft: Path, context: SamplingContext) -> None:
