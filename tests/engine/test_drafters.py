@@ -10,7 +10,7 @@ import pytest
 from foredraft_runtime.engine.costs import CostCurve
 from foredraft_runtime.speculation.jacobi import JacobiWindow
 from foredraft_runtime.speculation.suffix import SuffixIndex
-from tests.support.toy import SPECULATORS, ToyEngine, ToyRunner, greedy, prompt
+from tests.support.toy import SPECULATORS, ToyEngine, ToyRunner, greedy, prompt, sometimes_wrong
 
 
 def erratic(context):
@@ -126,3 +126,13 @@ def test_the_pool_takes_each_ngram_of_the_text_once():
     window.read([1, 2, 3, 1, 4])
     window.read([1, 2, 3, 1, 4, 5, 1, 6, 7])
     assert (window.continuations(1), window.continuations(3)) == ([(6, 7), (4, 5)], [(1, 4)])
+
+
+@pytest.mark.parametrize("length", [0, 2, 5])
+def test_the_draft_length_does_not_change_the_text(length):
+    speculator = {"mode": "draft_model", "max_draft_len": length} if length else None
+    answer = ToyEngine(speculator, draft=ToyRunner(sometimes_wrong) if length else None).generate(
+        prompt(9), 64
+    )
+    assert answer.ids == greedy(prompt(9), 64)
+    assert (answer.stats.num_accepted_tokens > 0) == (length > 0)

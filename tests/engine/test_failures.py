@@ -1,6 +1,9 @@
 """One request's failure spares the others; a model that can run nothing stops the engine."""
 
+import os
+import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -61,6 +64,24 @@ def test_a_dead_model_fails_its_requests_and_refuses_more():
     assert isinstance(request.listener.error, ModelError)
     assert isinstance(executor.failure, ModelError)
     with pytest.raises(EngineStopped, match="out of order"):
+        executor.submit(engine.request(prompt(5), 10))
+    executor.close()
+
+
+def test_what_is_no_exception_stops_the_engine_and_leaves_nobody_waiting():
+    engine = ToyEngine(drafter=SimpleNamespace(propose=lambda token_ids, max_tokens: sys.exit("gone")))
+    executor, request = ThreadedExecutor(engine.core), engine.request(prompt(5), 10)
+    assert submit(executor, request).wait(60)
+    assert "SystemExit: gone" in str(request.listener.error)
+    assert executor.failure is request.listener.error
+    executor.close()
+
+
+def test_a_forked_process_is_refused_and_not_left_waiting(monkeypatch):
+    engine = ToyEngine()
+    executor = ThreadedExecutor(engine.core)
+    with monkeypatch.context() as patch, pytest.raises(EngineStopped, match="forked"):
+        patch.setattr(os, "getpid", os.getppid)
         executor.submit(engine.request(prompt(5), 10))
     executor.close()
 

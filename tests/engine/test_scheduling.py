@@ -32,6 +32,11 @@ def test_a_default_allowance_shrinks_to_the_pool(max_tokens):
     assert (len(answer.ids), answer.reason) == (14, "length")
 
 
+def test_so_does_the_allowance_among_the_sampling_defaults():
+    answer = ToyEngine(pool=64, sampling_defaults={"max_tokens": 1000}).generate(prompt(50), 1000)
+    assert (len(answer.ids), answer.reason) == (14, "length")
+
+
 def test_no_step_exceeds_the_token_budget_drafts_included():
     engine = ToyEngine("draft_model", max_num_tokens=128, pool=768, kv_cache_host_memory_bytes=4096)
     answers = [engine.submit(prompt(300, seed), 20) for seed in range(4)]

@@ -52,8 +52,8 @@ class Scheduler:
             )
         wanted = min(num_prompt_tokens + (max_tokens or settings.max_seq_len), settings.max_seq_len)
         # A default allowance shrinks to fit; one that the caller chose does not.
-        is_default = max_tokens in (None, settings.request_default_max_tokens)
-        needed = num_prompt_tokens + 1 if is_default else wanted
+        defaults = (None, settings.request_default_max_tokens, settings.sampling_defaults.get("max_tokens"))
+        needed = num_prompt_tokens + 1 if max_tokens in defaults else wanted
         limit, holder, remedy = min(
             (self.pool.num_blocks * BLOCK_SIZE, "the KV cache holds", "give the KV cache more memory"),
             (settings.total_token_limit, "`total_token_limit` allows", "raise `total_token_limit`"),

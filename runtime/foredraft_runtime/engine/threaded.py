@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import atexit
 import logging
+import os
 import threading
 
 from foredraft_runtime.engine.core import EngineCore, Job
 from foredraft_runtime.errors import EngineStopped, ForedraftError
 from foredraft_runtime.executor import ExecutorStats, Request
+from foredraft_runtime.speculation.errors import ModelError
 
 log = logging.getLogger("foredraft")
 
@@ -21,6 +23,7 @@ class ThreadedExecutor:
         self._arrived: list[Job] = []
         self._cancelled: list[Request] = []
         self._is_closed = False
+        self._process_id = os.getpid()
         self.failure: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="foredraft-engine", daemon=True)
         self._thread.start()
@@ -28,6 +31,11 @@ class ThreadedExecutor:
         atexit.register(self.close)
 
     def submit(self, request: Request) -> None:
+        if os.getpid() != self._process_id:
+            raise EngineStopped(
+                "the engine was loaded before this process was forked, and its thread stayed behind",
+                "load it in the process that uses it",
+            )
         job = self._core.prepare(request)
         with self._changed:
             if self.failure is not None:
@@ -63,10 +71,12 @@ class ThreadedExecutor:
             while self._take_news():
                 if not core.is_idle:
                     core.step()
-        except Exception as error:
-            log.error("the engine has failed: %s", error, exc_info=not isinstance(error, ForedraftError))
+        except BaseException as error:
+            # A panic in a Rust library, or `sys.exit` in a user's code, must not leave requests waiting.
+            failure = error if isinstance(error, Exception) else ModelError("engine's loop", error)
+            log.error("the engine has failed: %s", failure, exc_info=not isinstance(error, ForedraftError))
             with self._changed:
-                self.failure, self._is_closed = error, True
+                self.failure, self._is_closed = failure, True
         self._take_news()
         for job in core.jobs:
             core.finish(job, self.failure or "cancelled")
