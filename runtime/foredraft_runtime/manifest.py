@@ -78,7 +78,9 @@ def read_manifest(directory: Path) -> Manifest:
 
 def _read_document(directory: Path) -> dict[str, Any]:
     if not is_engine(directory):
-        cause = f"it has no `{MANIFEST_NAME}`" if directory.is_dir() else "there is no such folder"
+        cause = "it is a file" if directory.is_file() else "there is no such folder"
+        if directory.is_dir():
+            cause = f"it has no `{MANIFEST_NAME}`"
         raise EngineLoadError(
             f"`{directory}` is not an engine directory: {cause}",
             "make one with `foredraft build CONFIG -o DIR`",

@@ -208,3 +208,9 @@ def test_a_dropped_engine_outlives_its_stream_and_then_closes(tmp_path, runner):
     assert stream.result().text == TEXT
     del stream
     eventually(lambda: runner.is_closed)
+
+
+@pytest.mark.parametrize("messages", [["Hello"], [5, 6], [], {"role": "user", "content": "Hello"}])
+def test_a_chat_takes_only_text_or_messages(engine, messages):
+    with pytest.raises(InvalidRequest, match="`messages` cannot be"):
+        engine.chat(messages)

@@ -175,3 +175,10 @@ def test_sigterm_finishes_what_it_can_in_time_and_tells_the_rest():
         assert "shut down" in events(endless)[-1]["error"]["message"]
         assert process.wait(30) == 0
         assert "Traceback" not in process.read_log()
+
+
+def test_a_base_url_without_v1_is_pointed_out(engine):
+    with server_thread(engine) as client:
+        forgot, unknown = client.post("/chat/completions", json=HELLO), client.post("/talk", json=HELLO)
+    assert (forgot.status_code, unknown.status_code) == (404, 404)
+    assert "base URL" in forgot.text and "base URL" not in unknown.text

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import reprlib
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +15,7 @@ from typing import Any
 
 from foredraft_runtime.api.job import Job
 from foredraft_runtime.api.overrides import apply_overrides
-from foredraft_runtime.api.prompting import Prompt, Prompter
+from foredraft_runtime.api.prompting import Prompt, Prompter, is_conversation
 from foredraft_runtime.api.results import Result
 from foredraft_runtime.api.stream import Stream
 from foredraft_runtime.backends import open_executor
@@ -66,6 +67,9 @@ class Engine:
         cls, directory: str | os.PathLike[str], drafter: Drafter | None = None, **runtime_overrides: Any
     ) -> Engine:
         """Load an engine directory. `drafter` replaces the configured one; keywords are `RuntimeSettings`."""
+        if drafter is not None and (isinstance(drafter, type) or not hasattr(drafter, "propose")):
+            hint = "pass an object that has a method `propose(token_ids, max_tokens)`"
+            raise EngineLoadError(f"`drafter` cannot be {reprlib.repr(drafter)}", hint)
         directory = Path(directory).expanduser()
         manifest = read_manifest(directory)
         if manifest.task == "encode":
@@ -174,7 +178,12 @@ class Engine:
 
 
 def _as_messages(messages: Conversation) -> Sequence[Mapping[str, Any]]:
-    return [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    if isinstance(messages, str):
+        return [{"role": "user", "content": messages}]
+    if not is_conversation(messages):
+        hint = 'give text, or a list such as `[{"role": "user", "content": "Hello"}]`'
+        raise InvalidRequest(f"`messages` cannot be {reprlib.repr(messages)}", hint, param="messages")
+    return messages
 
 
 def _close_abandoned(executor: Executor) -> None:

@@ -4,12 +4,25 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 from pydantic import ValidationError
 
 from foredraft_runtime.errors import EngineLoadError
+from foredraft_runtime.sampling.params import SamplingParams
 from foredraft_runtime.settings import RuntimeSettings, SpeculationSettings
+
+# Names that users know from the config or from requests, whose nearest spelling is another setting.
+_ELSEWHERE = {
+    **{field.name: f"sampling_defaults.{field.name}" for field in fields(SamplingParams)},
+    **{name: f"speculation.{name}" for name in SpeculationSettings.model_fields},
+    "speculative_decoding_mode": "speculation.mode",
+    "num_draft_tokens": "speculation.max_draft_len",
+    "lookahead_windows_size": "speculation.window_size",
+    "lookahead_ngram_size": "speculation.ngram_size",
+    "lookahead_verification_set_size": "speculation.verification_set_size",
+}
 
 
 def apply_overrides(settings: RuntimeSettings, overrides: Mapping[str, Any]) -> RuntimeSettings:
@@ -29,6 +42,7 @@ def apply_overrides(settings: RuntimeSettings, overrides: Mapping[str, Any]) -> 
     if problem["type"] != "extra_forbidden":
         raise EngineLoadError(f"`{name}` cannot be {problem['input']!r}", problem["msg"].lower())
     known = list((SpeculationSettings if len(path) > 1 else RuntimeSettings).model_fields)
-    close = difflib.get_close_matches(path[-1], known, n=1)
+    moved = _ELSEWHERE.get(path[-1])
+    close = [moved] if moved else difflib.get_close_matches(path[-1], known, n=1)
     hint = f"did you mean `{close[0]}`?" if close else f"the settings are {', '.join(known)}"
     raise EngineLoadError(f"`{name}` is not a runtime setting", hint)

@@ -87,7 +87,7 @@ class Prompter:
             )
         if not prompt:
             raise EmptyPrefix
-        if isinstance(prompt[0], Mapping) or hasattr(prompt[0], "role"):
+        if is_conversation(prompt):
             text, tools = self._render(prompt, chat, schema)
             # The template writes the special tokens itself.
             return self._tokenize(text, add_special_tokens=False), True, tools
@@ -142,6 +142,11 @@ class Prompter:
         variables = {"messages": messages, "tools": specs if tools else None, "documents": None}
         variables |= {"add_generation_prompt": True, **self.templates.special_tokens, **extra}
         return render(source, variables), tools
+
+
+def is_conversation(prompt: object) -> bool:
+    first = prompt[0] if isinstance(prompt, Sequence) and prompt else None
+    return isinstance(first, Mapping) or hasattr(first, "role")
 
 
 @lru_cache(maxsize=256)

@@ -43,6 +43,8 @@ def create_app(engine: Model | Callable[[], Model], options: ServerOptions | Non
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         failure = as_api_error(error)
         failure.message += f": {request.method} {request.url.path}"
+        if any(getattr(route, "path", None) == f"/v1{request.url.path}" for route in app.routes):
+            failure.message += "; end the client's base URL with `/v1`"
         return failure.response()
 
     @app.post("/v1/chat/completions")
