@@ -2,6 +2,9 @@
 model_name: qwen2.5-coder-7b-lookahead
 model_metadata:
   tags: [openai-compatible]
+  foredraft:
+    # The checkpoint defaults to sampling with a penalty, and either one turns a GPU's lookahead off.
+    sampling: {temperature: 0, repetition_penalty: 1}
 resources:
   accelerator: H100
 trt_llm:
