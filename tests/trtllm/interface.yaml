@@ -6,8 +6,8 @@
 #   near    source from around 1.1 to early 1.3, not compared with the tag; in NVIDIA's repository unless
 #           `repository` names a fork. `commit: null` is a copy whose commit is unknown
 #   older   source from before 1.0
+#   later   source from 1.3 or after
 #   wheel   the released package of the pinned version
-#   manual  the library's documented interface, not checked against its source
 version: 1.2.1
 
 sources:
@@ -24,7 +24,7 @@ sources:
   lora: {file: tensorrt_llm/lora_helper.py, commit: 037d4ba, evidence: near}
   modeling: {file: tensorrt_llm/models/modeling_utils.py, commit: 58fb435, evidence: tag}
   modeling-near: {file: tensorrt_llm/models/modeling_utils.py, commit: null, evidence: near}
-  mapping: {file: tensorrt_llm/mapping.py, commit: null, evidence: older}
+  mapping: {file: tensorrt_llm/mapping.py, commit: 00458fc, evidence: later}
   request: {file: cpp/tensorrt_llm/nanobind/executor/request.cpp, commit: 89fd9b7, evidence: near}
   request-later:
     {file: cpp/tensorrt_llm/nanobind/executor/request.cpp, commit: 822397b, evidence: near,
@@ -36,8 +36,8 @@ sources:
   errors: {file: tensorrt_llm/executor/utils.py, commit: null, evidence: near}
   worker: {file: tensorrt_llm/executor/base_worker.py, commit: c741482, evidence: near}
   modelopt: {file: modelopt/torch, commit: nvidia-modelopt 0.37.0, evidence: wheel}
-  datasets: {file: datasets/load.py, commit: datasets 3.1.0, evidence: manual}
-  transformers: {file: transformers/models/auto, commit: transformers 4.57.3, evidence: manual}
+  datasets: {file: datasets/load.py, commit: datasets 3.1.0, evidence: wheel}
+  transformers: {file: transformers/models/auto, commit: transformers 4.57.3, evidence: wheel}
 
 # A flag's value is `int`, `str`, `switch`, or a list of choices. `+` before a list takes several.
 commands:
@@ -202,6 +202,14 @@ behaviour:
   - fact: A rejected external draft token is not excluded from the draw that replaces it
     read: [cpp/tensorrt_llm/kernels/speculativeDecoding/externalDraftTokensKernels.cu@1bfd8aa,
            cpp/tensorrt_llm/layers/externalDraftTokensLayer.cpp@3585984]
+  - fact: The configuration that is sent to workers has `gather_generation_logits` but no `fail_fast`
+    read: [cpp/tensorrt_llm/executor/serialization.cpp@0193dbd]
+  - fact: Workers send their statistics ahead of a step's responses, and a shutdown waits for active requests
+    read: [cpp/tensorrt_llm/executor/executorImpl.cpp@1007542]
+  - fact: The LLM API adds stop tokens only where `end_id` is None (tag). `ignore_eos` sends an end id of -1,
+      and in later versions drops `stop_token_ids` too
+    read: [tensorrt_llm/llmapi/llm.py@58fb435, tensorrt_llm/executor/base_worker.py@c741482,
+           tensorrt_llm/executor/base_worker.py@00458fc]
   - fact: A request with a draft ends after one step, and returns the logits of the tokens that it kept
     read: [cpp/tensorrt_llm/batch_manager/trtGptModelInflightBatching.cpp@bab0f2e,
            cpp/tensorrt_llm/batch_manager/handleContextLogits.cpp@000a01d]

@@ -59,6 +59,15 @@ KINDS = {
     "lookahead": v1(speculator=lookahead(3, 3, 3)),
     "pytorch": v2(),
     "mtp": v2({"speculative_config": {"decoding_type": "MTP", "num_nextn_predict_layers": 2}}),
+    "eagle": v2(
+        {
+            "speculative_config": {
+                "decoding_type": "Eagle3",
+                "max_draft_len": 3,
+                "speculative_model_dir": "a/b",
+            }
+        }
+    ),
     # A quantization type without an engine sends a v1 config down the PyTorch flow.
     "pytorch-draft": v1(speculator=DRAFT, quantization_type="fp8_mlp_only", **_LORA),
 }

@@ -164,3 +164,13 @@ def test_the_script_runs_the_same_steps_and_keeps_text_as_text(projects, journal
     options = yaml.safe_load((work / "serve.yaml").read_text())
     check_options(options, "engine")
     assert options["speculative_config"]["decoding_type"] == "Lookahead"
+
+
+@pytest.mark.parametrize(("is_launched", "seen"), [(False, ["OMPI_MCA_btl"]), (True, [])])
+def test_a_step_does_not_join_the_mpi_job_of_its_parent(is_launched, seen, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMPI_MCA_btl", "self")
+    if is_launched:
+        monkeypatch.setenv("PMIX_RANK", "0")
+    program = "import os; print(*(name for name in ('OMPI_MCA_btl', 'PMIX_RANK') if name in os.environ))"
+    run_step(Step("look", ("python3", "-c", program), "", "build", "target"), tmp_path, tmp_path / "log")
+    assert (tmp_path / "log").read_text().split() == seen

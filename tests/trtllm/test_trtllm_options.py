@@ -176,6 +176,8 @@ def test_upstreams_own_acceptance_would_fail_that_test(load, monkeypatch):
     ],
 )
 def test_what_cannot_be_served_is_refused_by_name(kind, overrides, options, name, load, gpu):
+    engine = load(kind, **overrides)
+    gpu.requests.clear()
     with pytest.raises(InvalidRequest, match=name) as refusal:
-        load(kind, **overrides).generate(PROMPT, **options)
+        engine.generate(PROMPT, **options)
     assert refusal.value.param == name and not gpu.requests

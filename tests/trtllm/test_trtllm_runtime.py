@@ -35,7 +35,7 @@ def test_generation_runs_to_the_last_position_even_past_the_drafts(kind, logprob
     assert len(result.prompt_ids) + len(result.token_ids) == MAX_SEQ_LEN
 
 
-@pytest.mark.parametrize("kind", ["draft", "lookahead", "mtp"])
+@pytest.mark.parametrize("kind", ["draft", "lookahead", "mtp", "eagle"])
 def test_speculation_is_counted_and_can_be_turned_off(kind, load, gpu):
     engine = load(kind)
     result = engine.generate(PROMPT, max_tokens=40, **GREEDY)
@@ -49,6 +49,23 @@ def test_speculation_is_counted_and_can_be_turned_off(kind, load, gpu):
     for other in (paused, off):
         assert (other.token_ids, other.usage.steps, other.usage.draft_tokens) == (result.token_ids, 40, 0)
     assert [started.role for started in gpu.started] == ["target"]
+
+
+def test_eagle_reaches_upstream_under_its_name_there(load, gpu):
+    load("eagle")
+    assert gpu.started[0].options["speculative_config"] == {
+        "decoding_type": "Eagle",
+        "max_draft_len": 3,
+        "speculative_model_dir": "a/b",
+        "allow_advanced_sampling": True,
+    }
+
+
+def test_the_pytorch_flow_stops_by_itself_at_an_end_token(load, gpu, plain_ids):
+    engine = load("pytorch")
+    engine.generate(PROMPT, temperature=0, stop_token_ids=[plain_ids[3]], max_tokens=200)
+    engine.close()
+    assert gpu.requests[0].has_ended and gpu.requests[0].num_tokens <= 4
 
 
 def test_every_max_tokens_is_met_exactly(load, plain_ids):
@@ -185,9 +202,17 @@ def test_a_failure_in_mid_stream_ends_that_request_alone(kind, load, gpu, plain_
 
 
 def test_the_target_goes_on_when_the_draft_fails(load, gpu, plain_ids, caplog):
+    engine = load("draft")
     gpu.before_step = lambda request, step: request.role == "draft" and 1 / 0
-    assert load("draft").generate(PROMPT, max_tokens=20, **GREEDY).token_ids == plain_ids[:20]
+    assert engine.generate(PROMPT, max_tokens=20, **GREEDY).token_ids == plain_ids[:20]
     assert "the draft model failed" in caplog.text
+
+
+def test_a_worker_that_cannot_generate_fails_the_load(load, gpu):
+    free_bytes, gpu.before_step = gpu.free_bytes, lambda request, step: request.role == "draft" and 1 / 0
+    with pytest.raises(EngineLoadError, match="division by zero"):
+        load("draft")
+    assert gpu.free_bytes == free_bytes
 
 
 @pytest.mark.parametrize("kind", ["draft", "pytorch"])
@@ -203,12 +228,17 @@ def test_a_dead_executor_fails_every_request_and_the_engine(kind, load, gpu):
 
 
 @pytest.mark.parametrize(
-    ("free_bytes", "cause"), [(1_500_000, "ran out of memory"), (2_300_000, "cannot hold one sequence")]
+    ("kind", "free_bytes", "cause"),
+    [
+        ("draft", 1_500_000, "ran out of memory"),
+        ("draft", 2_300_000, "cannot hold one sequence"),
+        ("plain", 1_030_000, "cannot hold one sequence"),
+    ],
 )
-def test_too_little_memory_at_load_is_explained_and_leaks_nothing(free_bytes, cause, load, gpu):
+def test_too_little_memory_at_load_is_explained_and_leaks_nothing(kind, free_bytes, cause, load, gpu):
     gpu.free_bytes = free_bytes
     with pytest.raises(EngineLoadError, match=cause):
-        load("draft")
+        load(kind)
     assert gpu.free_bytes == free_bytes
 
 
@@ -235,6 +265,16 @@ def test_run_and_verify_work_unchanged(kind, gpu, projects, tmp_path):
     assert [answer.exit_code for answer in answers] == [0, 0] and answers[0].stdout == answers[1].stdout != ""
     verdict = CliRunner().invoke(main, ["verify", folder, "--prompts", str(prompts), "--max-tokens", "8"])
     assert verdict.exit_code == 0, verdict.output
+
+
+@pytest.mark.parametrize("kind", ["draft", "mtp"])
+def test_bench_works_unchanged(kind, gpu, projects, tmp_path):
+    prompts = tmp_path / "prompts.txt"
+    prompts.write_text("one\ntwo\n")
+    words = ["bench", str(projects.engine(kind)), "--prompts", str(prompts), "--max-tokens", "8"]
+    answer = CliRunner().invoke(main, words)
+    assert answer.exit_code == 0, answer.output
+    assert not any(started.is_open for started in gpu.started)
 
 
 def test_the_server_runs_unchanged(load):

@@ -62,16 +62,18 @@ _ANY_SPECULATOR = _names("""
     acceptance_length_threshold acceptance_window allow_advanced_sampling decoding_type draft_len_schedule
     load_format max_concurrency max_draft_len max_total_draft_tokens speculative_model speculative_model_dir
 """)
+_EAGLE = _names("""
+    dynamic_tree_max_topK eagle3_layers_to_capture eagle3_model_arch eagle3_one_model eagle_choices
+    greedy_sampling max_non_leaves_per_layer num_eagle_layers posterior_threshold use_dynamic_tree
+""")
 
 # The keys of `speculative_config`, by each `decoding_type` that the PyTorch flow runs.
 SPECULATIVE_OPTIONS: dict[str, tuple[str, ...]] = {
     "AUTO": _ANY_SPECULATOR,
     "DraftTarget": _ANY_SPECULATOR,
-    "Eagle": _ANY_SPECULATOR
-    + _names("""
-        dynamic_tree_max_topK eagle3_layers_to_capture eagle3_model_arch eagle3_one_model eagle_choices
-        greedy_sampling max_non_leaves_per_layer num_eagle_layers posterior_threshold use_dynamic_tree
-    """),
+    "Eagle": _ANY_SPECULATOR + _EAGLE,
+    # Unknown to 1.2, where the plan sends it as `Eagle`.
+    "Eagle3": _ANY_SPECULATOR + _EAGLE,
     "MTP": _ANY_SPECULATOR
     + _names("""
         mtp_eagle_one_model num_nextn_predict_layers relaxed_delta relaxed_topk use_mtp_vanilla

@@ -174,7 +174,7 @@ def _speculation(extra: dict[str, Any], ledger: Ledger) -> SpeculationSettings:
             ledger.notice(f"{path}.max_draft_len", f"MTP drafts one token for each of its {layers} layers")
             config["max_draft_len"] = layers
     length = config.get("max_draft_len", 0 if kind == "AUTO" else None)
-    if kind not in SPECULATIVE_OPTIONS and kind != "Eagle3":
+    if kind not in SPECULATIVE_OPTIONS:
         hint = f"set `decoding_type` to one of {', '.join(SPECULATIVE_OPTIONS)}"
         ledger.problem(path, f"the PyTorch flow has no speculation of type `{kind}`", hint)
     elif not isinstance(length, int) or (length < 1 and kind != "AUTO"):

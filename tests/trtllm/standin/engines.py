@@ -64,7 +64,9 @@ class Executor:
         assert 0 < fraction < 1
         capacity = min(int(free * fraction / token_bytes), cache.max_tokens or free)
         window = max(cache.max_attention_window or [self._build.max_seq_len])
-        if capacity < window and self._config.fail_fast_on_attention_window_too_large:
+        # The configuration that is sent to workers lacks the flag.
+        fails_fast = self._config.fail_fast_on_attention_window_too_large and not self._config.parallel_config
+        if capacity < window and fails_fast:
             raise RuntimeError("Attention window too large to fit even a single sequence in the KV cache.")
         return capacity, device.ENGINE_BYTES + capacity * token_bytes
 
@@ -120,6 +122,7 @@ class Executor:
 
     @listed(f"{_EXECUTOR}.shutdown")
     def shutdown(self):
+        assert not self._active, "upstream would wait for these requests to end"
         self._gpu.free_bytes += self._held_bytes
         self._facts.is_open = False
 

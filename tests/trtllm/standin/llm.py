@@ -97,7 +97,8 @@ class LLM:
 
     def _steps(self, request, bias):
         params, token_ids, rows = request.params, [], []
-        assert params.ignore_eos and params.end_id is not None, "upstream would add stop tokens of its own"
+        assert params.end_id is not None, "upstream would add stop tokens of its own"
+        stop_ids = () if params.ignore_eos else (params.end_id, *(params.stop_token_ids or ()))
         guide = None
         if guided := params.guided_decoding:
             assert self._options["guided_decoding_backend"]
@@ -109,7 +110,7 @@ class LLM:
             for _ in range(1 + (step % 3 if self._speculator else 0)):
                 rows.append(self._network.logits(request.input_token_ids + token_ids) + bias)
                 token_ids.append(self._choose(rows[-1], params, guide))
-                is_stopped = token_ids[-1] in (params.stop_token_ids or ())
+                is_stopped = token_ids[-1] in stop_ids
                 if is_final := is_stopped or len(token_ids) == params.max_tokens:
                     break
             # Under speculation, rows after the first are read from the wrong place.
@@ -120,6 +121,7 @@ class LLM:
                 generation_logits=logits if params.return_generation_logits else None,
                 request_perf_metrics=device.metrics(0, step * 3 if self._speculator else 0),
             )
+            request.has_ended, request.num_tokens = is_final, len(token_ids)
             yield answer, is_final
 
     def _choose(self, raw, params, guide):

@@ -26,6 +26,8 @@ _PROGRESS_SECONDS = 30.0
 _GRACE_SECONDS = 10.0
 _TAIL_BYTES = 64 * 1024
 _SHOWN_LINES = 8
+_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
+_MPI_PREFIXES = ("OMPI_", "PMIX_", "PMI_")
 
 
 def run_step(step: Step, folder: Path, log_path: Path) -> None:
@@ -38,7 +40,7 @@ def run_step(step: Step, folder: Path, log_path: Path) -> None:
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
-            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+            env=_environment(),
             start_new_session=True,
         )
         try:
@@ -49,6 +51,14 @@ def run_step(step: Step, folder: Path, log_path: Path) -> None:
             _end_group(process)
     if process.returncode:
         raise _failure(step, process.returncode, log_path)
+
+
+def _environment() -> dict[str, str]:
+    """Importing TensorRT-LLM starts MPI, so under a launcher a step would claim this process's own rank."""
+    environment = os.environ | {"PYTHONUNBUFFERED": "1"}
+    if not any(name in environment for name in _RANK_VARIABLES):
+        return environment
+    return {name: value for name, value in environment.items() if not name.startswith(_MPI_PREFIXES)}
 
 
 def _program(name: str) -> str:

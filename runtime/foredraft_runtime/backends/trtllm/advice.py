@@ -28,7 +28,7 @@ _KNOWN = (
         None,
     ),
     (
-        r"attention.?window.*(too large|fail)|fail.*attention.?window",
+        r"attention.?window.*(too large|fail)|fail.*attention.?window|KV cache has room for",
         "the KV cache cannot hold one sequence of `max_seq_len`",
         "lower `max_seq_len`, raise `kv_cache_free_gpu_mem_fraction`, or quantize the model",
     ),
@@ -56,7 +56,8 @@ _KNOWN = (
     (
         r"libmpi|MPI_Comm_spawn|MPI_ERR_SPAWN|not enough slots",
         "MPI could not start TensorRT-LLM's workers",
-        "install Open MPI (`libopenmpi-dev`), and run the command under `mpirun -n 1 --oversubscribe`",
+        "install Open MPI (`libopenmpi-dev`), and run the command under "
+        "`mpirun -n 1 --oversubscribe --bind-to none --allow-run-as-root`",
     ),
     (
         r"ModuleNotFoundError|ImportError|undefined symbol|unrecognized arguments|unexpected keyword",

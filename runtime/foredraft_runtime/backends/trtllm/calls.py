@@ -8,6 +8,9 @@ from typing import Any, Protocol
 
 from foredraft_runtime.engine.runner import Logits
 
+# With no end id, upstream hands over an end token like any other.
+NO_END_ID = -1
+
 
 @dataclass(eq=False)
 class Call:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from foredraft_runtime.backends.trtllm.calls import Call, Post, Reply, read_logits, read_metrics
+from foredraft_runtime.backends.trtllm.calls import NO_END_ID, Call, Post, Reply, read_logits, read_metrics
 from foredraft_runtime.backends.trtllm.routing import digest
 from foredraft_runtime.errors import ForedraftError
 
 _POLL = timedelta(milliseconds=50)
-# With no end id, upstream hands over an end token like any other.
-_NO_END_ID = -1
 _PLAIN_LOOKAHEAD = (1, 1, 0)
 
 
@@ -29,8 +28,12 @@ class EngineLink:
         has_lookahead: bool = False,
         pauses_lookahead: bool = False,
         adapters: Mapping[str, Path] | None = None,
+        min_kv_tokens: int = 0,
     ) -> None:
-        """`config` is an `ExecutorConfig`. `pauses_lookahead` turns lookahead off for every call."""
+        """`config` is an `ExecutorConfig`. `pauses_lookahead` turns lookahead off for every call.
+
+        Raises if the KV cache turns out to hold fewer than `min_kv_tokens`.
+        """
         from tensorrt_llm.bindings import executor as api
 
         self._api, self._post, self._tokens_per_block = api, post, tokens_per_block
@@ -42,6 +45,12 @@ class EngineLink:
         self._calls: dict[int, Call] = {}
         self._ids: dict[Call, int] = {}
         self.kv_tokens = (0, 0)
+        if min_kv_tokens:
+            try:
+                self._require_pool(min_kv_tokens)
+            except BaseException:
+                self._shut_down()
+                raise
         self._is_closed = False
         self._thread = threading.Thread(target=self._pump, name="foredraft-trtllm-responses", daemon=True)
         self._thread.start()
@@ -59,7 +68,7 @@ class EngineLink:
                 return_generation_logits=call.wants_logits,
                 return_perf_metrics=True,
             ),
-            end_id=_NO_END_ID,
+            end_id=NO_END_ID,
             stop_words=[[token_id] for token_id in sorted(call.end_ids)] or None,
             bad_words=[[token_id] for token_id in sorted(call.banned_ids)] or None,
             external_draft_tokens_config=(
@@ -82,21 +91,45 @@ class EngineLink:
     def close(self) -> None:
         self._is_closed = True
         self._thread.join()
+        self._shut_down()
+
+    def _shut_down(self) -> None:
+        # A shutdown waits for every active request to run to its end. A dead executor takes no cancellation.
+        with contextlib.suppress(RuntimeError):
+            for call in list(self._ids):
+                self.cancel(call)
         self._executor.shutdown()
         # The GPU's memory goes back with the last reference.
         self._executor = None
 
+    def _require_pool(self, num_tokens: int) -> None:
+        """Upstream tells a pool's size only after a step, so this generates one token."""
+        self.start(Call([0], 1))
+        while not (responses := self._poll()):
+            pass
+        self._calls.clear()
+        self._ids.clear()
+        if responses[0].has_error():
+            raise RuntimeError(responses[0].error_msg)
+        if 0 < (capacity := self.kv_tokens[0]) < num_tokens:
+            raise RuntimeError(f"the KV cache has room for {capacity} tokens, and {num_tokens} are needed")
+
+    def _poll(self) -> list[Any]:
+        """The next responses, if any come soon. It also brings `kv_tokens` up to date."""
+        if not self._executor.can_enqueue_requests():
+            raise RuntimeError("its executor has shut down")
+        responses: list[Any] = self._executor.await_responses(timeout=_POLL)
+        for iteration in self._executor.get_latest_iteration_stats()[-1:]:
+            if (cache := iteration.kv_cache_stats) is not None:
+                size = cache.tokens_per_block
+                self.kv_tokens = cache.max_num_blocks * size, cache.used_num_blocks * size
+        return responses
+
     def _pump(self) -> None:
         try:
             while not self._is_closed:
-                for response in self._executor.await_responses(timeout=_POLL):
+                for response in self._poll():
                     self._forward(response)
-                for iteration in self._executor.get_latest_iteration_stats()[-1:]:
-                    if (cache := iteration.kv_cache_stats) is not None:
-                        size = cache.tokens_per_block
-                        self.kv_tokens = cache.max_num_blocks * size, cache.used_num_blocks * size
-                if not self._executor.can_enqueue_requests():
-                    raise RuntimeError("its executor has shut down")
         except Exception as error:
             self._post(ForedraftError(f"TensorRT-LLM has stopped: {error}", "see its log on stderr"))
 

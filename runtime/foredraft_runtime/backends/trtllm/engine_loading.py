@@ -68,7 +68,10 @@ def load_engines(
     uses_workers = draft is not None or facts.world_size > 1
 
     def start(model: _Model, kv_cache: dict[str, Any], is_probe: bool = False) -> EngineLink:
-        config = _executor_config(model, model is target, settings, sizes, kv_cache, uses_workers, is_probe)
+        windows = _windows(model, settings)
+        kv_cache = kv_cache | {"max_attention_window": windows}
+        config = _executor_config(model, model is target, settings, sizes, kv_cache, uses_workers)
+        longest = max(windows or [model.facts.max_seq_len + model.facts.max_draft_len])
         return EngineLink(
             model.folder / options.ENGINE_FOLDER,
             config,
@@ -77,6 +80,7 @@ def load_engines(
             has_lookahead=model.facts.speculation == "lookahead",
             pauses_lookahead=not is_on,
             adapters=adapters if model is target else None,
+            min_kv_tokens=longest if uses_workers and not is_probe else 0,
         )
 
     with ExitStack() as on_failure:
@@ -174,6 +178,14 @@ def _within_limits(settings: RuntimeSettings, facts: EngineFacts, has_drafter: b
     return settings.model_copy(update=changes)
 
 
+def _windows(model: _Model, settings: RuntimeSettings) -> list[int] | None:
+    """Upstream checks that the window fits the pool, so a lowered `max_seq_len` lowers the window too."""
+    facts = model.facts
+    full = min(settings.max_seq_len, facts.max_seq_len) + facts.max_draft_len
+    windows = attention_windows(read_model_config(model.folder), full)
+    return [full] if windows is None and settings.max_seq_len < facts.max_seq_len else windows
+
+
 def _executor_config(
     model: _Model,
     is_target: bool,
@@ -181,28 +193,23 @@ def _executor_config(
     sizes: SpeculationSettings,
     kv_cache: dict[str, Any],
     uses_workers: bool,
-    is_probe: bool,
 ) -> Any:
     import tensorrt_llm
     from tensorrt_llm.bindings import executor as api
 
     facts = model.facts
-    # Upstream checks that the window fits the pool, so a lowered `max_seq_len` must lower the window too.
-    full = min(settings.max_seq_len, facts.max_seq_len) + facts.max_draft_len
-    windows = attention_windows(read_model_config(model.folder), full)
-    if windows is None and settings.max_seq_len < facts.max_seq_len:
-        windows = [full]
     policy = getattr(api.CapacitySchedulerPolicy, settings.batch_scheduler_policy.upper())
     arguments = {
         "max_batch_size": min(settings.max_batch_size, facts.max_batch_size),
         "max_num_tokens": min(settings.max_num_tokens, facts.max_num_tokens),
         "enable_chunked_context": settings.enable_chunked_context,
-        "kv_cache_config": api.KvCacheConfig(max_attention_window=windows, **kv_cache),
+        "kv_cache_config": api.KvCacheConfig(**kv_cache),
         "scheduler_config": api.SchedulerConfig(policy),
         "peft_cache_config": api.PeftCacheConfig(**options.peft_cache_options(settings)),
         "gather_generation_logits": is_target and _logit_rows(settings, facts) > 0,
         # Otherwise a pool too small for one sequence shortens the attention window, with only a warning.
-        "fail_fast_on_attention_window_too_large": not is_probe,
+        # Upstream does not pass this on to workers, so their link measures the pool instead.
+        "fail_fast_on_attention_window_too_large": not uses_workers,
     }
     if facts.speculation == "lookahead":
         lookahead = api.LookaheadDecodingConfig(

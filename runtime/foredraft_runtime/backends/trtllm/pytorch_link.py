@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from foredraft_runtime.backends.trtllm.calls import Call, Post, Reply, read_logits, read_metrics
+from foredraft_runtime.backends.trtllm.calls import NO_END_ID, Call, Post, Reply, read_logits, read_metrics
 from foredraft_runtime.errors import ForedraftError
 
 _DEFAULT_TOKENS_PER_BLOCK = 32
@@ -95,9 +95,8 @@ class PytorchLink:
 
         params = SamplingParams(
             max_tokens=call.max_tokens,
-            # Given an end id, upstream adds no stop tokens of its own, and `ignore_eos` then disables it.
-            end_id=0,
-            ignore_eos=True,
+            # Given any end id, upstream adds no stop tokens of its own. `ignore_eos` would drop ours too.
+            end_id=NO_END_ID,
             stop_token_ids=sorted(call.end_ids) or None,
             include_stop_str_in_output=True,
             detokenize=False,
