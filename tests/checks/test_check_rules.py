@@ -213,3 +213,13 @@ def test_require_valid_raises_errors_and_logs_warnings(caplog):
     with caplog.at_level(logging.WARNING, logger="foredraft"):
         require_valid(config, "cpu", offline=True)
     assert "`flux` is not a key" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("H100x2", "H100:2"), ("8 x h100", "H100:8"), ("RTX_PRO_6000*4", "RTX_PRO_6000:4"), ("a10", "A10G")],
+)
+def test_an_unknown_accelerator_is_quoted_as_typed_with_one_right_fix(tmp_path, typed, meant):
+    (found,) = problems(save(tmp_path, changed({"resources.accelerator": typed})))
+    assert f"but is `{typed}`" in found.message
+    assert found.hint.startswith(f"did you mean `{meant}`?")

@@ -10,6 +10,7 @@ from typing import Any
 from foredraft.config.diagnostics import KeyPath
 from foredraft.config.findings import Edit, Findings, shown
 from foredraft.config.layout import Kind
+from foredraft.config.resources import ACCELERATORS
 
 # Truss converts text to these, and holds every other number to its exact type.
 _LENIENT = frozenset(
@@ -109,7 +110,9 @@ def _accelerator(value: Any) -> Any:
     if isinstance(value, dict) and value.keys() <= {"accelerator", "count"}:
         name = value.get("accelerator")
         return None if name is None or value.get("count") == 0 else f"{name}:{value.get('count', 1)}"
-    return re.sub(r"\s", "", value).upper().replace("-", "_") if isinstance(value, str) else value
+    meant = re.sub(r"\s", "", str(value)).upper().replace("-", "_")
+    # What names no GPU stays as typed, so that its error quotes the user's own text.
+    return meant if meant.partition(":")[0] in ACCELERATORS else value
 
 
 def _truss_takes(value: Any, kind: Kind, path: KeyPath) -> bool:

@@ -158,6 +158,11 @@ def _pattern_hint(value: str, key: str) -> str:
         name = value.partition(":")[0]
         if name in ACCELERATORS:
             return f"write `{name}`, or a count of 1 or more as in `{name}:2`"
+        name = re.sub(r"\s", "", name).upper()
+        if counted := re.fullmatch(r"(?:([1-9][0-9]?)[X*])?(\w+?)(?:[X*]([1-9][0-9]?))?", name):
+            before, gpu, after = counted.groups()
+            if gpu in ACCELERATORS and (before or after):
+                return f"did you mean `{gpu}:{before or after}`?"
         near = nearest(name, ACCELERATORS)[0]
         return f"{f'did you mean `{near}`? ' if near else ''}Truss names {listed(ACCELERATORS, 'and')}"
     if key == "memory" and (size := re.fullmatch(r"([0-9.]{1,9}) ?([mgt])i?b?", value.lower())):
