@@ -2,17 +2,15 @@
 
 import pytest
 
+from foredraft.building import build
 from foredraft_runtime.api import Engine
 from foredraft_runtime.errors import EngineLoadError
-from tests.support.engines import build_engine
+from tests.support.engines import build_engine, write_config
 
 
 @pytest.fixture(scope="module")
 def directory(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("loading")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FOREDRAFT_CACHE", str(folder / "cache"))
-        return build_engine(folder)
+    return build_engine(tmp_path_factory.mktemp("loading"))
 
 
 @pytest.mark.parametrize(
@@ -28,6 +26,14 @@ def test_a_host_tier_that_cannot_be_had_is_reported_and_spares_the_pool(director
     with Engine.load(directory, **settings) as engine:
         assert engine.stats().kv_capacity_tokens == 8 * 512
     assert [reason in message for message in caplog.messages] == ([True] if reason else [])
+
+
+def test_the_host_tier_spares_the_pool_on_torch_too(tmp_path):
+    if pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("a GPU's memory is apart from the host's")
+    directory = build(write_config(tmp_path), backend="torch")
+    with Engine.load(directory, kv_cache_host_memory_bytes=1 << 50) as engine:
+        assert (engine.manifest.backend, engine.stats().kv_capacity_tokens) == ("torch", 8 * 512)
 
 
 def test_a_config_that_asks_for_too_many_positions_runs_with_a_warning(tmp_path, caplog):

@@ -47,6 +47,7 @@ class Clock:
 
 class ToyRunner:
     block_bytes = BLOCK_SIZE * 4
+    shares_host_memory = True
 
     def __init__(self, predict=habit, *, vocab_size=NUM_TOKENS, max_positions=4096, clock=None, seconds=0.06):
         self.predict, self.vocab_size, self.max_positions = predict, vocab_size, max_positions

@@ -52,7 +52,7 @@ def load_core(
             )
         draft = None if draft_entry is None else load(draft_entry)
         free_bytes, draft_block = target.free_memory(), draft.block_bytes if draft else 0
-        is_shared = manifest.backend == "cpu"
+        is_shared = target.shares_host_memory
         host_bytes = _host_tier(settings, target.block_bytes + draft_block, free_bytes if is_shared else None)
         settings = settings.model_copy(update={"kv_cache_host_memory_bytes": host_bytes})
         free_bytes -= host_bytes if is_shared else 0

@@ -50,6 +50,10 @@ class ModelRunner(Protocol):
     def block_bytes(self) -> int:
         """Size of one block: keys and values of `BLOCK_SIZE` tokens in every layer."""
 
+    @property
+    def shares_host_memory(self) -> bool:
+        """Whether the cache's host tier comes out of `free_memory` too."""
+
     def free_memory(self) -> int:
         """Bytes left for KV pools on the model's device, with the loaded weights counted as used."""
 

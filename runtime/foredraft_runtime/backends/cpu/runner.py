@@ -26,6 +26,8 @@ MAX_THREADS = 1024
 
 
 class CpuRunner:
+    shares_host_memory = True
+
     def __init__(
         self,
         folder: Path,

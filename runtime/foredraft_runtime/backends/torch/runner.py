@@ -43,8 +43,9 @@ class TorchRunner:
         self._hooks = AdapterHooks(decoder.model, adapters, device)
         self.adapters = AdapterCache(adapters, settings, free_memory(device), self._hooks)
         self._reserved_bytes = self.adapters.capacity
-        if device.type != "cuda":  # the host's tiers are in the same memory
-            self._reserved_bytes += self.adapters.host.capacity + (settings.kv_cache_host_memory_bytes or 0)
+        self.shares_host_memory = device.type != "cuda"
+        if self.shares_host_memory:
+            self._reserved_bytes += self.adapters.host.capacity
 
     def free_memory(self) -> int:
         return free_memory(self.device) - self._reserved_bytes
