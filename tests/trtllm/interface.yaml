@@ -122,7 +122,8 @@ calls:
   tensorrt_llm.bindings.executor.SchedulerConfig: [config, "capacity_scheduler_policy"]
   tensorrt_llm.bindings.executor.PeftCacheConfig:
     [config, "*, optimal_adapter_size=8, max_adapter_size=64, device_cache_percent=None, host_cache_size=None"]
-  tensorrt_llm.bindings.executor.DecodingConfig: [config, "*, lookahead_decoding_config=None"]
+  tensorrt_llm.bindings.executor.DecodingConfig: [config, "decoding_mode=None, lookahead_decoding_config=None"]
+  tensorrt_llm.bindings.executor.DecodingMode.Lookahead: [bindings, ""]
   tensorrt_llm.bindings.executor.ParallelConfig:
     [config, "communication_type, communication_mode, device_ids=None, *, orchestrator_config=None"]
   tensorrt_llm.bindings.executor.OrchestratorConfig: [config, "is_orchestrator=True, worker_executable_path=''"]
@@ -210,6 +211,10 @@ behaviour:
       and in later versions drops `stop_token_ids` too
     read: [tensorrt_llm/llmapi/llm.py@58fb435, tensorrt_llm/executor/base_worker.py@c741482,
            tensorrt_llm/executor/base_worker.py@00458fc]
+  - fact: Lookahead sizes are refused unless the decoding mode is given with them (later)
+    read: [cpp/tensorrt_llm/executor/decodingConfig.cpp@1255c43]
+  - fact: Under `MAX_UTILIZATION` without chunking, a streamed request's prompt and output must fit one input
+    read: [cpp/tensorrt_llm/executor/executorImpl.cpp@1007542]
   - fact: A request with a draft ends after one step, and returns the logits of the tokens that it kept
     read: [cpp/tensorrt_llm/batch_manager/trtGptModelInflightBatching.cpp@bab0f2e,
            cpp/tensorrt_llm/batch_manager/handleContextLogits.cpp@000a01d]

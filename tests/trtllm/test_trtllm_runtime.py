@@ -150,6 +150,15 @@ def test_without_chunking_the_prefix_of_every_round_fits(load, plain_ids):
             engine.generate(prompt, **options)
 
 
+def test_without_chunking_an_evicted_request_could_restart(load, plain_ids):
+    engine = load(
+        "plain", enable_chunked_context=False, max_num_tokens=64, batch_scheduler_policy="max_utilization"
+    )
+    assert engine.generate(PROMPT, **GREEDY).token_ids == plain_ids[: 64 - len(PROMPT)]
+    with pytest.raises(InvalidRequest, match="max_num_tokens"):
+        engine.generate(PROMPT, max_tokens=60, **GREEDY)
+
+
 @pytest.mark.parametrize("kind", ["plain", "pytorch-draft"])
 def test_each_request_gets_its_adapter(kind, load):
     engine = load(kind)

@@ -22,6 +22,20 @@ def _lookahead_len(config):
     return max(ngram - 2, 0) + (window - 1 + candidates) * (ngram - 1)
 
 
+class DecodingMode:
+    @staticmethod
+    @listed("tensorrt_llm.bindings.executor.DecodingMode.Lookahead")
+    def Lookahead():
+        return _LOOKAHEAD
+
+
+class DecodingConfig:
+    @listed("tensorrt_llm.bindings.executor.DecodingConfig")
+    def __init__(self, decoding_mode, lookahead_decoding_config):
+        assert lookahead_decoding_config is None or decoding_mode == _LOOKAHEAD, "DecodingMode is not set"
+        self.lookahead_decoding_config = lookahead_decoding_config
+
+
 class Executor:
     @listed(_EXECUTOR)
     def __init__(self, model_path, model_type, executor_config):
@@ -130,6 +144,8 @@ class Executor:
         build, config, length = self._build, self._config, len(request.input_token_ids)
         longest = build.max_seq_len - 1 if config.enable_chunked_context else config.max_num_tokens
         assert length + len(draft) <= longest, "Prompt length exceeds maximum input length"
+        if request.streaming and config.scheduler_config.capacity_scheduler_policy.name == "MAX_UTILIZATION":
+            assert length + request.max_tokens - 1 <= longest, "potentially greater than max input length"
         assert len(draft) <= (build.max_draft_len if self._mode == _EXTERNAL else 0)
         assert length + request.max_tokens + (len(draft) or build.max_draft_len) <= build.max_seq_len
         assert max([*request.input_token_ids, *draft]) < self._vocab_size and request.max_tokens > 0
@@ -234,6 +250,8 @@ class EngineConfig:
 
 PROVIDES = {
     _EXECUTOR: Executor,
+    "tensorrt_llm.bindings.executor.DecodingConfig": DecodingConfig,
+    "tensorrt_llm.bindings.executor.DecodingMode": DecodingMode,
     "tensorrt_llm.lora_manager.LoraManager": LoraManager,
     "tensorrt_llm.builder.EngineConfig": EngineConfig,
 }

@@ -215,7 +215,7 @@ def _executor_config(
         lookahead = api.LookaheadDecodingConfig(
             sizes.window_size, sizes.ngram_size, sizes.verification_set_size
         )
-        arguments["decoding_config"] = api.DecodingConfig(lookahead_decoding_config=lookahead)
+        arguments["decoding_config"] = api.DecodingConfig(api.DecodingMode.Lookahead(), lookahead)
     if uses_workers:
         worker = Path(tensorrt_llm.__file__).parent / "bin" / "executorWorker"
         arguments["parallel_config"] = api.ParallelConfig(

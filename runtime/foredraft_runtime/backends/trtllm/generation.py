@@ -173,8 +173,9 @@ class Generation:
             )
         unchunked = "`max_num_tokens` allows, without chunked context,", "set `enable_chunked_context`"
         limits = [(settings.total_token_limit, "`total_token_limit` allows", "raise `total_token_limit`")]
-        # The answer so far is part of every later call's input.
-        if length > longest or self.host_option or params.min_tokens:
+        # The answer so far is part of every later call's input, and of a restart after an eviction.
+        may_be_evicted = settings.batch_scheduler_policy == "max_utilization"
+        if length > longest or self.host_option or params.min_tokens or may_be_evicted:
             limits.append((longest, *unchunked))
         limit, holder, remedy = min(limits)
         wanted = min(length + (params.max_tokens or settings.max_seq_len), settings.max_seq_len)
