@@ -215,6 +215,8 @@ behaviour:
     read: [cpp/tensorrt_llm/executor/decodingConfig.cpp@1255c43]
   - fact: Under `MAX_UTILIZATION` without chunking, a streamed request's prompt and output must fit one input
     read: [cpp/tensorrt_llm/executor/executorImpl.cpp@1007542]
+  - fact: The LLM API lowers `max_tokens` to what its own `max_seq_len` leaves
+    read: [tensorrt_llm/executor/base_worker.py@c741482]
   - fact: A request with a draft ends after one step, and returns the logits of the tokens that it kept
     read: [cpp/tensorrt_llm/batch_manager/trtGptModelInflightBatching.cpp@bab0f2e,
            cpp/tensorrt_llm/batch_manager/handleContextLogits.cpp@000a01d]

@@ -68,6 +68,14 @@ def test_the_pytorch_flow_stops_by_itself_at_an_end_token(load, gpu, plain_ids):
     assert gpu.requests[0].has_ended and gpu.requests[0].num_tokens <= 4
 
 
+def test_an_answer_ends_where_the_pytorch_flow_has_lowered_its_limit(load, gpu, plain_ids):
+    engine, gpu.fitted_seq_len = load("pytorch"), len(PROMPT) + 9
+    with pytest.raises(ModelError):
+        engine.generate(PROMPT * 2, **GREEDY)
+    result = engine.generate(PROMPT, **GREEDY)
+    assert (result.token_ids, result.finish_reason) == (plain_ids[:9], "length")
+
+
 def test_every_max_tokens_is_met_exactly(load, plain_ids):
     engine = load("draft")
     streams = [engine.stream(PROMPT, max_tokens=count, **GREEDY) for count in range(1, 10)]

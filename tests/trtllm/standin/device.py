@@ -27,6 +27,8 @@ class Gpu:
     before_step: object = None
     is_dead: bool = False
     drops_drafts: bool = False
+    # What the PyTorch flow has lowered its `max_seq_len` to.
+    fitted_seq_len: int = 10**9
 
 
 GPU = Gpu()

@@ -79,6 +79,9 @@ class LLM:
         if not self._options["enable_chunked_prefill"] and len(inputs) > self._options["max_num_tokens"]:
             raise ValueError("the prompt should not exceed max_num_tokens")
         assert lora_request is None or "lora_config" in self._options
+        sampling_params.max_tokens = min(sampling_params.max_tokens, device.GPU.fitted_seq_len - len(inputs))
+        if sampling_params.max_tokens <= 0:
+            raise RequestError("Assertion failed: mMaxNewTokens > 0")
         request = SimpleNamespace(
             role="target",
             input_token_ids=inputs,

@@ -116,6 +116,10 @@ class Generation:
                 break
         else:
             self._reach = min(2 * self._reach, self._abilities.max_logit_rows)
+        # Upstream cuts a call short at its own limit, which the PyTorch flow lowers to fit its KV cache.
+        is_short = len(self.token_ids) < len(call.token_ids) + call.max_tokens
+        if call.is_streamed and reply.is_final and is_short and not self.finish_reason:
+            self.finish_reason = "length"
         self.request.listener.on_step()
         return len(self.token_ids) - before, num_accepted
 
