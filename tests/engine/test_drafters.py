@@ -136,3 +136,9 @@ def test_the_draft_length_does_not_change_the_text(length):
     )
     assert answer.ids == greedy(prompt(9), 64)
     assert (answer.stats.num_accepted_tokens > 0) == (length > 0)
+
+
+@pytest.mark.parametrize(("max_num_tokens", "num_warnings"), [(5, 1), (6, 0)])
+def test_a_window_that_can_never_run_is_reported(max_num_tokens, num_warnings, caplog):
+    ToyEngine("lookahead", max_num_tokens=max_num_tokens)
+    assert caplog.text.count("the lookahead window needs 6 tokens") == num_warnings

@@ -18,7 +18,7 @@ trt_llm:
     max_batch_size: 16
     speculator:
       speculative_decoding_mode: DRAFT_TOKENS_EXTERNAL
-      num_draft_tokens: 16  # a ceiling: each step drafts only as deep as pays
+      num_draft_tokens: 32  # a ceiling: each step drafts only as deep as pays
       checkpoint_repository:
         source: HF
         repo: HuggingFaceTB/SmolLM2-135M-Instruct

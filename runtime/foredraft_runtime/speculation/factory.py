@@ -21,6 +21,8 @@ from foredraft_runtime.speculation.fixed import (
 from foredraft_runtime.speculation.sources import Sources
 from foredraft_runtime.speculation.turn import Speculator
 
+log = logging.getLogger("foredraft")
+
 # For a user's drafter on an engine whose config has no speculator.
 _DEFAULT_DRAFT_LEN = 8
 
@@ -37,7 +39,7 @@ def make_speculator(
     speculation = settings.speculation
     if drafter is not None:
         if speculation.mode != "none":
-            logging.getLogger("foredraft").info("your drafter runs in place of the config's speculator")
+            log.info("your drafter runs in place of the config's speculator")
         return UserSpeculator(drafter, speculation.max_draft_len or _DEFAULT_DRAFT_LEN, target.vocab_size)
     if speculation.mode == "none":
         return None
@@ -54,5 +56,12 @@ def make_speculator(
     if model is not None:
         return ChainSpeculator(model, speculation.max_draft_len)
     if speculation.mode == "lookahead":
+        num_cells = speculation.window_size * (speculation.ngram_size - 1)
+        if num_cells > min(speculation.max_draft_len + 1, settings.max_num_tokens):
+            log.warning(
+                "the lookahead window needs %d tokens a step, more than `max_draft_len` or `max_num_tokens` "
+                "allows, so only n-grams of the text are drafted",
+                num_cells,
+            )
         return LookaheadSpeculator(speculation, settings.max_seq_len)
     return SuffixSpeculator(Sources(target, end_ids), speculation)
