@@ -7,13 +7,12 @@ BIN := $(VENV)/bin
 PINNED := $(VENV)/pinned
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 KERNELS := $(shell find runtime/kernels -type f)
-PROMPT := Fix the bug in this function, and reply with the whole function: \
-def mean(values): return sum(values) / len(values) + 1
+PROMPT := Write a Python function that merges two sorted lists, with a docstring.
 
 .PHONY: demo test lint test-slow install lock clean
 
 demo: install
-	$(BIN)/foredraft run truss_configs/smollm2-360m-draft/config.yaml "$(PROMPT)" --temperature 0
+	$(BIN)/foredraft run truss_configs/smollm2-360m-draft/config.yaml "$(PROMPT)" --temperature 0 --max-tokens 256
 
 test: lint $(PINNED)/.installed
 	$(BIN)/pytest -q -n 2 --dist loadfile

@@ -66,7 +66,9 @@ class EngineCore:
         self._pool = BlockPool(num_blocks, reuse=settings.enable_prefix_reuse, second_tier=host)
         self.scheduler = Scheduler(settings, self._pool)
         self._costs = CostCurve()
-        self._model = draft and DraftModel(draft, self._pool, context.num_tokens, settings.max_num_tokens)
+        self._model = (
+            DraftModel(draft, self._pool, context.num_tokens, settings.max_num_tokens) if draft else None
+        )
         self._speculator = make_speculator(
             settings, target, self._model, drafter, context.eos_token_ids, self._costs, clock
         )
