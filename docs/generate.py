@@ -1,9 +1,12 @@
-"""Writes the JSON Schema, and the tables of config.md and diagnostics.md: `python -m docs.generate`."""
+"""Writes the JSON Schema, and the generated parts of the reference pages: `python -m docs.generate`."""
 
 import json
 from pathlib import Path
 
+import click
+
 from foredraft.checks.codes import GROUPS
+from foredraft.cli.main import COMMANDS, main
 from foredraft.config.schema import json_schema
 
 FOLDER = Path(__file__).parent
@@ -62,11 +65,20 @@ def code_tables():
     return lines
 
 
+def command_help():
+    root = click.Context(main, info_name="foredraft", terminal_width=100, max_content_width=100)
+    for name in COMMANDS:
+        command = main.get_command(root, name)
+        text = command.get_help(click.Context(command, root, info_name=name))
+        yield from [f"## `foredraft {name}`", "", "```", text, "```", ""]
+
+
 def generated():
     """Each generated file's text, by its path."""
     schema = json_schema()
     files = {FOLDER / "config.schema.json": json.dumps(schema, indent=2, sort_keys=True) + "\n"}
-    for name, lines in (("config.md", key_tables(schema)), ("diagnostics.md", code_tables())):
+    pages = {"config.md": key_tables(schema), "diagnostics.md": code_tables(), "commands.md": command_help()}
+    for name, lines in pages.items():
         prose = (FOLDER / name).read_text(encoding="utf-8").partition(MARKER)[0]
         files[FOLDER / name] = "\n".join([prose + MARKER, "", *lines])
     return files

@@ -29,13 +29,12 @@ class Abilities:
     """What a back end adds to plain generation. The notices follow from this."""
 
     quantizes: bool
-    serves_adapters: bool
     serves_encoders: bool
 
 
 ABILITIES: dict[str, Abilities] = {
-    "cpu": Abilities(quantizes=True, serves_adapters=True, serves_encoders=False),
-    "torch": Abilities(quantizes=False, serves_adapters=True, serves_encoders=True),
+    "cpu": Abilities(quantizes=True, serves_encoders=False),
+    "torch": Abilities(quantizes=False, serves_encoders=True),
 }
 
 
@@ -74,7 +73,7 @@ def plan_own_engine(config: Config, facts: Facts, device: Device, backend: Backe
         target,
         draft,
         runtime,
-        has_adapters=bool(build.lora_adapters) and abilities.serves_adapters,
+        has_adapters=bool(build.lora_adapters),
         decisions=tuple(decisions),
         notices=(*notices, *unhonoured_settings(config, backend, abilities, has_draft=draft is not None)),
         steps=(Step("build", f"Fetch the checkpoints, and store {formats}", argv),),

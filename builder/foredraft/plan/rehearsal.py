@@ -67,7 +67,6 @@ _LOOKAHEAD = {
     "lookahead_windows_size",
 }
 _ONE_DEVICE = "`{}` runs the whole model on one device"
-_NO_ADAPTERS = "`{}` loads no adapters, and serves the base model alone"
 _INSTEAD = {
     "gather_all_token_logits": "`{}` keeps no logits; a request can ask for `logprobs`",
     "max_prompt_embedding_table_size": "`{}` has no prompt tuning",
@@ -81,7 +80,6 @@ _INSTEAD = {
     "tensor_parallel_count": _ONE_DEVICE,
     "version_overrides": "these are Baseten's images, which `{}` does not use",
     "webserver_default_route": "`{}` serves this model's generation routes only",
-    **dict.fromkeys(_ADAPTERS, _NO_ADAPTERS),
 }
 
 
@@ -98,7 +96,6 @@ def unhonoured_settings(
         yield from notices(
             "resources", [key], f"`{{}}` runs on this machine, in place of {config.resources.gpu}"
         )
-    extra = _ADAPTERS if abilities.serves_adapters else set()
     if config.build.is_encoder:
         yield from notices(
             "trt_llm.build", _changed(config.build, _BUILD), "has no effect on an encoder on `{}`"
@@ -109,8 +106,8 @@ def unhonoured_settings(
             message = "`{}` does not serve this route, and takes the model's natural one"
             yield from notices("trt_llm.runtime", ["webserver_default_route"], message)
     else:
-        yield from notices("trt_llm.build", _changed(config.build, _BUILD | extra))
-        yield from notices("trt_llm.runtime", _changed(config.runtime, _RUNTIME | extra))
+        yield from notices("trt_llm.build", _changed(config.build, _BUILD | _ADAPTERS))
+        yield from notices("trt_llm.runtime", _changed(config.runtime, _RUNTIME | _ADAPTERS))
     yield from notices("trt_llm", _changed(config.trt_llm, {"build", "runtime", "inference_stack"}))
     if config.settings.vocabulary_quantization and not abilities.quantizes:
         yield from notices("model_metadata.foredraft", ["vocabulary_quantization"])
