@@ -12,8 +12,8 @@
 
 namespace foredraft {
 
-extern const Kernels portable_kernels, avx2_kernels, avxvnni_kernels, avx512_kernels, avx512bf16_kernels,
-    neon_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avxvnni_kernels, avx512bw_kernels, avx512_kernels,
+    avx512bf16_kernels, neon_kernels;
 
 #if defined(HAS_neon)
 static bool has_dot_product() {
@@ -31,13 +31,17 @@ static bool has_dot_product() {
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
+#if defined(HAS_avx512bw)
+  bool has_avx512bw = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
 #if defined(HAS_avx512)
-  bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                    __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  bool has_avx512 = has_avx512bw && __builtin_cpu_supports("avx512vnni");
 #if defined(HAS_avx512bf16)
   if (has_avx512 && __builtin_cpu_supports("avx512bf16")) found.push_back(&avx512bf16_kernels);
 #endif
   if (has_avx512) found.push_back(&avx512_kernels);
+#endif
+  if (has_avx512bw) found.push_back(&avx512bw_kernels);
 #endif
 #if defined(HAS_avx2)
   // Every CPU with these two also has F16C.

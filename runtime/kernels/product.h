@@ -39,6 +39,21 @@ INLINE uint8_t* inputs_at(const Product& p, int row, unsigned line) {
          line % kChunkLines * Dot::kInputBytes;
 }
 
+// Without VNNI, two neighbouring products are first summed in 16 bits. Beside weights of up to 255 that is
+// exact only if the two inputs sum to at most 128, so their sum counts towards the row's peak.
+INLINE float input_step(const float* values, int count) {
+#if defined(ISA_avx2) || defined(ISA_avx512bw)
+  Floats peak = splat(1e-30f);
+  for (int i = 0; i < count; i += kLanes) {
+    Floats v = load(values + i);
+    peak = larger(larger(magnitude(v + exchange<1>(v)), magnitude(v)), peak);
+  }
+  return max_of(peak) / 127;
+#else
+  return int8_step(values, count);
+#endif
+}
+
 void prepare(const Product& p, int row, float* scratch) {
   const Matrix& m = p.matrix;
   const float* source = p.source + row * p.source_stride;
@@ -60,7 +75,7 @@ void prepare(const Product& p, int row, float* scratch) {
   for (int i = 0; i < m.num_exact; i++)
     p.exact[row * kMaxExact + i] = scratch[m.exact[i]], scratch[m.exact[i]] = 0;
   if (m.rotation) rotate(scratch, count, m.rotation);
-  float step = int8_step(scratch, count), inverse = 1 / step;
+  float step = input_step(scratch, count), inverse = 1 / step;
   p.scales[row] = step;
   for (int first = 0, group = 0; first < count; first += m.group, group++) {
     Words sums = {};

@@ -25,18 +25,6 @@ INLINE Bytes look_up(const uint8_t* table, Bytes index) {
   return Bytes(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(index)));
 }
 
-struct Int8Dot {
-  static constexpr int kTileRows = 12, kInputBytes = 4, kExcess = 128;
-  using Sum = Words;
-  static INLINE Words weights(const uint8_t* from) { return load<Words>(from); }
-  static INLINE Words inputs(const uint8_t* from) { return splat_word(from); }
-  // Assembly, because GCC copies the accumulator around the intrinsic.
-  static INLINE Sum add(Sum sum, Words w, Words x) {
-    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
-    return sum;
-  }
-};
-
 #if defined(ISA_avx512bf16)
 struct NativeBf16Dot {
   static constexpr int kTileRows = 12, kInputBytes = 4;
@@ -71,40 +59,38 @@ INLINE Bytes look_up(const uint8_t* table, Bytes index) {
   return Bytes(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(index)));
 }
 
-#if defined(ISA_avxvnni)
+#endif
+
+// Assembly, because GCC copies the accumulators around the intrinsics, or reorders the additions until it
+// runs out of registers.
 struct Int8Dot {
-  static constexpr int kTileRows = 6, kInputBytes = 4, kExcess = 128;
+  static constexpr int kInputBytes = 4, kExcess = 128;
   using Sum = Words;
   static INLINE Words weights(const uint8_t* from) { return load<Words>(from); }
   static INLINE Words inputs(const uint8_t* from) { return splat_word(from); }
+#if defined(ISA_avx2) || defined(ISA_avx512bw)
+  static constexpr int kTileRows = VECTOR_BYTES == 64 ? 12 : 5;
+  static INLINE Sum add(Sum sum, Words w, Words x) {
+    Words products;
+    asm volatile("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+                 : "+v"(sum), "=&v"(products)
+                 : "v"(w), "v"(x), "v"(Words{} + 0x10001));
+    return sum;
+  }
+#elif defined(ISA_avxvnni)
+  static constexpr int kTileRows = 6;
   static INLINE Sum add(Sum sum, Words w, Words x) {
     asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
     return sum;
   }
-};
 #else
-// The byte product saturates on full unsigned weights, so each weight's sign moves to its input.
-struct Int8Dot {
-  static constexpr int kTileRows = 4, kInputBytes = 4, kExcess = 0;
-  using Sum = Words;
-  struct Weights {
-    __m256i signs, magnitudes;
-  };
-  static INLINE Weights weights(const uint8_t* from) {
-    __m256i w = __m256i(load<Bytes>(from) ^ 128);
-    return {w, _mm256_abs_epi8(w)};
-  }
-  static INLINE Words inputs(const uint8_t* from) { return splat_word(from); }
-  static INLINE Sum add(Sum sum, Weights w, Words x) {
-    __m256i pairs = _mm256_maddubs_epi16(w.magnitudes, _mm256_sign_epi8(__m256i(x), w.signs));
-    // Assembly, because GCC would reorder the additions and run out of registers.
-    asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+  static constexpr int kTileRows = 12;
+  static INLINE Sum add(Sum sum, Words w, Words x) {
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
     return sum;
   }
+#endif
 };
-#endif
-
-#endif
 
 }  // namespace
 }  // namespace foredraft

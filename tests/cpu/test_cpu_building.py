@@ -44,7 +44,7 @@ def test_shards_and_small_pieces_pack_the_same_bytes(tmp_path, monkeypatch):
     assert steps[-1] == 1
 
 
-def test_a_huge_activation_does_not_drown_the_others(tmp_path):
+def test_a_huge_activation_does_not_drown_the_others(tmp_path, isa):
     def amplify(tensors):
         tensors["model.layers.1.post_attention_layernorm.weight"][7] *= 500
         tensors[UP][:, 7] /= 500
@@ -52,7 +52,8 @@ def test_a_huge_activation_does_not_drown_the_others(tmp_path):
 
     checkpoint, token_ids = edit_tensors(write_checkpoint(tmp_path), amplify), random_tokens(40)
     found, expected = (prompt_logits(load(packed(checkpoint, name)), token_ids) for name in ("int8", "bf16"))
-    assert relative_error(found, expected) < 0.03
+    # Without VNNI, inputs are rounded about half a bit more coarsely.
+    assert relative_error(found, expected) < (0.035 if isa in ("avx2", "avx512bw") else 0.03)
 
 
 @pytest.mark.parametrize("weight_format", ["int8", "int4"])

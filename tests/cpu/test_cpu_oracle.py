@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 
+from foredraft_runtime.backends.cpu import _kernels
 from tests.cpu.models import MODELS, load, packed, prompt_logits, random_tokens, relative_error
 
 torch = pytest.importorskip("torch")
@@ -32,6 +33,30 @@ def test_each_architecture_matches_in_each_format(checkpoints, isa, name):
     assert error_of(checkpoints[name], "bf16", kv_cache_8bit=True) < 0.025
     assert error_of(checkpoints[name], "int8") < 0.04
     assert error_of(checkpoints[name], "int4") < 0.25
+
+
+def test_the_largest_weights_and_inputs_do_not_saturate(isa):
+    size, rng = 64, np.random.default_rng(0)
+    signs = rng.choice(np.float32([-1, 1]), (2, size, size))
+    signs[:, 0], signs[:, 1] = 1, -1
+    ones = np.ones(size, np.float32)
+
+    def matrix(weight_format, values):
+        layout = _kernels.Matrix(weight_format, size, size, 0, 0)
+        data = np.empty(layout.num_bytes, np.uint8)
+        _kernels.Packer(isa, 1).pack(layout, values, ones, data)
+        return layout, data, ones
+
+    model = _kernels.Model(isa, 1, size, 1, 1, 1, 16, ones[:8], False)
+    hidden = model.add_buffer(size)
+    model.add_embed(hidden, *matrix(_kernels.Format.bf16, signs[0]))
+    model.add_select([hidden])
+    head = matrix(_kernels.Format.int8, signs[1])
+    model.add_product(hidden, _kernels.LOGITS, *head, None, None, _kernels.Output.store)
+    model.allocate_cache(4)
+    found = np.empty((size, size), np.float32)
+    model.forward([(list(range(size)), 0, [0, 1, 2, 3], [], size)], found)
+    assert found == pytest.approx(signs[0] @ signs[1].T, rel=0.01, abs=0.01)
 
 
 @pytest.mark.parametrize("name", ["ragged", "llama3"])
