@@ -30,10 +30,12 @@ if TYPE_CHECKING:
     from foredraft_runtime.api import Timings as Timings
     from foredraft_runtime.api import ToolCall as ToolCall
     from foredraft_runtime.api import Usage as Usage
+    from foredraft_runtime.encoders.entities import Entity as Entity
     from foredraft_runtime.errors import EngineLoadError as EngineLoadError
     from foredraft_runtime.errors import EngineStopped as EngineStopped
     from foredraft_runtime.errors import ForedraftError as ForedraftError
     from foredraft_runtime.errors import InvalidRequest as InvalidRequest
+    from foredraft_runtime.executor import ExecutorStats as ExecutorStats
     from foredraft_runtime.executor import Token as Token
     from foredraft_runtime.sampling.grammar import GrammarSampler as GrammarSampler
     from foredraft_runtime.sampling.mirostat import MirostatV2Sampler as MirostatV2Sampler
@@ -42,6 +44,9 @@ if TYPE_CHECKING:
     from foredraft_runtime.sampling.sampler import History as History
     from foredraft_runtime.sampling.sampler import SpeculativeSampler as SpeculativeSampler
     from foredraft_runtime.sampling.standard import StandardSampler as StandardSampler
+    from foredraft_runtime.server import ServerOptions as ServerOptions
+    from foredraft_runtime.server import create_app as create_app
+    from foredraft_runtime.server import serve as serve
     from foredraft_runtime.speculation.draft import Draft as Draft
     from foredraft_runtime.speculation.draft import Drafter as Drafter
     from foredraft_runtime.speculation.errors import DegenerateDistribution as DegenerateDistribution
@@ -80,14 +85,16 @@ _MODULES = {
         "ToolCall",
         "Usage",
     ),
+    "foredraft_runtime.encoders.entities": ("Entity",),
     "foredraft_runtime.errors": ("EngineLoadError", "EngineStopped", "ForedraftError", "InvalidRequest"),
-    "foredraft_runtime.executor": ("Token",),
+    "foredraft_runtime.executor": ("ExecutorStats", "Token"),
     "foredraft_runtime.sampling.grammar": ("GrammarSampler",),
     "foredraft_runtime.sampling.mirostat": ("MirostatV2Sampler",),
     "foredraft_runtime.sampling.noise": ("Noise",),
     "foredraft_runtime.sampling.params": ("SamplingParams",),
     "foredraft_runtime.sampling.sampler": ("History", "SpeculativeSampler"),
     "foredraft_runtime.sampling.standard": ("StandardSampler",),
+    "foredraft_runtime.server": ("ServerOptions", "create_app", "serve"),
     "foredraft_runtime.speculation.draft": ("Draft", "Drafter"),
     "foredraft_runtime.speculation.errors": (
         "DegenerateDistribution",
