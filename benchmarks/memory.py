@@ -53,9 +53,8 @@ def main():
             lengths = [len(engine.encode([{"role": "user", "content": prompt}])) for prompt in prompts]
     for length, peak in zip(lengths, peaks, strict=True):
         kv = length * per_token / 1e6
-        print(
-            f"{length} tokens, {kv:.0f} MB of KV: running {peak:.0f} MB, limit {1.3 * weights + kv + 400:.0f} MB"
-        )
+        limit = 1.3 * weights + kv + 400
+        print(f"{length} tokens, {kv:.0f} MB of KV: running {peak:.0f} MB, limit {limit:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -132,6 +132,12 @@ def test_a_batch_runs_together_and_keeps_its_order(engine, runner):
         assert [result.text for result in pool.map(engine.chat, texts)] == texts
 
 
+@pytest.mark.parametrize("prompts", ["one", None, 3])
+def test_a_batch_must_be_a_list(engine, prompts):
+    with pytest.raises(InvalidRequest, match="a list of prompts"):
+        engine.generate_batch(prompts)
+
+
 def test_a_bad_prompt_in_a_batch_is_named_and_leaves_nothing_running(engine):
     with pytest.raises(InvalidRequest, match=r"prompts\[1\]"):
         engine.generate_batch(["endless", ""])

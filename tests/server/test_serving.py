@@ -60,12 +60,13 @@ def test_ready_only_after_loading_and_closed_at_shutdown(engine, runner):
     assert runner.is_closed
 
 
-def test_a_failed_load_turns_health_red():
+def test_a_failed_load_turns_health_red_and_is_logged(caplog):
     def load():
         raise EngineLoadError("damaged")
 
     with server_thread(load) as client:
         eventually(lambda: health(client) == ("failed", 503, 503))
+    assert "did not load: damaged" in caplog.text
 
 
 def test_health_and_the_queues_limit_answer_in_the_middle_of_a_step(engine, runner):

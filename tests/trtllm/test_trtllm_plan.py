@@ -175,6 +175,12 @@ def test_what_is_not_honoured_is_reported(document, key):
     assert noticed(plan(document), key) and not plan(v1()).notices
 
 
+def test_qwens_int8_cache_calibration_reports_the_sizes_that_it_cannot_take():
+    document = v1(quantization_type="weights_kv_int8", quantization_config={"calib_size": 64})
+    assert noticed(plan(document, architecture="Qwen2ForCausalLM"), "calib_size")
+    assert not noticed(plan(document, architecture="LlamaForCausalLM"), "calib_size")
+
+
 def test_parallelism_and_lora():
     sizes = {"tensor_parallel_count": 4, "pipeline_parallel_count": 2, "moe_expert_parallel_option": 2}
     lora = {"max_lora_rank": 16, "lora_target_modules": ["gate_proj", "up_proj", "attn_q"]}

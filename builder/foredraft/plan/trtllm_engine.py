@@ -183,6 +183,10 @@ def _convert(spec: EngineSpec, ledger: Ledger) -> Step:
         if dataset and "cnn_dailymail" not in build.quantization_config.calib_dataset:
             message = f"an INT8 KV cache can only be calibrated on `{dataset}`"
             ledger.notice(spec.path("quantization_config.calib_dataset"), message)
+        if dataset and (spec.traits.architecture or "").lower().startswith("qwen"):
+            for key in sorted(build.quantization_config.model_fields_set - {"calib_dataset"}):
+                message = "TensorRT-LLM calibrates Qwen's INT8 KV cache with a value of its own"
+                ledger.notice(spec.path(f"quantization_config.{key}"), message)
         argv += calibration_flags(build, dataset)
     return Step(f"convert-{role}", (*TOOL, "convert", *argv, *recipe.flags), summary, "convert", role)
 

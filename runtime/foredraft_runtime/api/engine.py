@@ -164,7 +164,7 @@ class Engine:
     def _start_batch(
         self, prompts: Iterable[Prompt], params: SamplingParams | None, options: Mapping[str, Any]
     ) -> tuple[ExitStack, list[Stream]]:
-        if isinstance(prompts, str):
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise InvalidRequest("a batch is a list of prompts", "use `generate` for one", param="prompts")
         with ExitStack() as stack:
             streams: list[Stream] = []

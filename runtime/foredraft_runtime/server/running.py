@@ -49,6 +49,7 @@ class _DrainingServer(uvicorn.Server):
 def serve(app: FastAPI, host: str = "127.0.0.1", port: int = 8000) -> None:
     """Serve an application from `create_app` until SIGTERM or SIGINT. Port 0 picks a free one."""
     service: Service = app.state.service
+    service.logs_load_error = False
     config = uvicorn.Config(
         app,
         log_level="warning",

@@ -42,6 +42,8 @@ class Service:
         self.options = options
         self.metrics = Metrics(self._read_stats)
         self.load_error: Exception | None = None
+        # False where whoever runs the application raises `load_error` itself.
+        self.logs_load_error = True
         self._load = engine if callable(engine) else None
         self._engine = None if callable(engine) else engine
         self._created = int(time.time())
@@ -193,6 +195,8 @@ class Service:
         try:
             engine = load()
         except Exception as error:  # kept for `serve` to raise, and for health to show
+            if self.logs_load_error:
+                logger.error("the engine did not load: %s", error)
             self.load_error = error
             return
         self._engine = engine
