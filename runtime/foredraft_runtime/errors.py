@@ -29,3 +29,9 @@ class InvalidRequest(ForedraftError, ValueError):
 
 class EngineStopped(ForedraftError):
     """The engine was closed, or has failed and serves no more requests."""
+
+
+def install_hint(extra: str = "") -> str:
+    """Always by path: no index has Foredraft, so its name there could be anyone's package."""
+    target = f"'.[{extra}]'" if extra else "."
+    return f"run `pip install {target}` in Foredraft's source folder"

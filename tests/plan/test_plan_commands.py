@@ -183,7 +183,7 @@ def test_doctor_says_what_runs_and_what_to_install(monkeypatch):
     result = run("doctor")
     lines = {line.split()[0]: line for line in result.stdout.splitlines() if line.strip()}
     assert result.exit_code == 0 and "ready" in lines["torch"] and "it is absent" in lines["trtllm"]
-    assert "foredraft[trtllm]" in result.stdout and "foredraft[torch]" not in result.stdout
+    assert "pip install '.[trtllm]'" in result.stdout and "[torch]" not in result.stdout
     assert "hunter2" not in result.stdout
 
 

@@ -20,7 +20,7 @@ from foredraft.checkpoints.contents import Checkpoint
 from foredraft.checkpoints.secrets import Secrets, store_secret, where_to_put
 from foredraft.config import CheckpointRepository, redact
 from foredraft.progress import progress_bar
-from foredraft_runtime.errors import ForedraftError
+from foredraft_runtime.errors import ForedraftError, install_hint
 
 logger = logging.getLogger("foredraft")
 
@@ -205,10 +205,9 @@ def _explained(repository: CheckpointRepository) -> Iterator[None]:
     except ForedraftError:
         raise
     except ImportError:
-        extra = EXTRAS[repository.source]
         raise ForedraftError(
             f"`source: {repository.source}` needs a driver that is not installed",
-            f"install Foredraft with its `{extra}` extra, as in `pip install '.[{extra}]'`",
+            install_hint(EXTRAS[repository.source]),
         ) from None
     except FileNotFoundError:
         raise ForedraftError(

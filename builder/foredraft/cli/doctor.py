@@ -11,7 +11,7 @@ from importlib import metadata
 
 import click
 
-from foredraft_runtime.errors import ForedraftError
+from foredraft_runtime.errors import ForedraftError, install_hint
 
 # What is described, its state, and what to do about it.
 Row = tuple[str, str, str | None]
@@ -89,7 +89,7 @@ def _extras() -> Iterator[Row]:
         if importlib.util.find_spec(module):
             yield extra, f"ready: {purpose}", None
         else:
-            yield extra, f"not installed: {purpose}", f"`pip install 'foredraft[{extra}]'`"
+            yield extra, f"not installed: {purpose}", install_hint(extra)
 
 
 def _models() -> Iterator[Row]:

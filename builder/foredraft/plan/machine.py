@@ -8,6 +8,7 @@ import subprocess
 from dataclasses import replace
 
 from foredraft.plan.accelerators import ACCELERATORS, Device
+from foredraft_runtime.errors import install_hint
 from foredraft_runtime.settings import Backend
 
 _MIB = 2**20
@@ -74,7 +75,7 @@ def unavailable_reason(backend: Backend) -> str | None:
 
 
 INSTALL_HINTS: dict[Backend, str] = {
-    "trtllm": "on Linux with an NVIDIA GPU, `pip install 'foredraft[trtllm]'`",
-    "cpu": "install a C++ compiler, then `pip install --force-reinstall --no-cache-dir foredraft`",
-    "torch": "`pip install 'foredraft[torch]'`",
+    "trtllm": f"on Linux with an NVIDIA GPU, {install_hint('trtllm')}",
+    "cpu": f"install a C++ compiler, then {install_hint()}",
+    "torch": install_hint("torch"),
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 
-from foredraft_runtime.errors import EngineLoadError
+from foredraft_runtime.errors import EngineLoadError, install_hint
 
 ISA_VARIABLE = "FOREDRAFT_ISA"
 
@@ -16,7 +16,7 @@ def require_kernels() -> None:
     except ImportError as error:
         raise EngineLoadError(
             f"the `cpu` back end's native kernels are not installed ({error})",
-            "install a C++ compiler (GCC or Clang) and Python's headers, then reinstall foredraft; "
+            f"install a C++ compiler (GCC or Clang) and Python's headers, then {install_hint()}; "
             "or use `--backend torch`",
         ) from error
 

@@ -6,7 +6,7 @@ import importlib.util
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from foredraft_runtime.errors import EngineLoadError
+from foredraft_runtime.errors import EngineLoadError, install_hint
 
 if TYPE_CHECKING:
     from foredraft_runtime.engine.runner import ModelRunner
@@ -16,9 +16,7 @@ if TYPE_CHECKING:
 
 def require_torch() -> None:
     if missing := [name for name in ("torch", "transformers") if importlib.util.find_spec(name) is None]:
-        raise EngineLoadError(
-            f"the `torch` back end needs {' and '.join(missing)}", "run `pip install 'foredraft[torch]'`"
-        )
+        raise EngineLoadError(f"the `torch` back end needs {' and '.join(missing)}", install_hint("torch"))
 
 
 def load_runner(folder: Path, entry: ModelEntry, settings: RuntimeSettings) -> ModelRunner:

@@ -6,11 +6,12 @@ import re
 from typing import Literal
 
 from foredraft_runtime.backends.trtllm.options import CHECKED_VERSION
+from foredraft_runtime.errors import install_hint
 
 Stage = Literal["convert", "build", "load"]
 
 INSTALL_HINT = (
-    f"install `foredraft[trtllm]`, or use NVIDIA's TensorRT-LLM {CHECKED_VERSION} container; "
+    f"{install_hint('trtllm')}, or use NVIDIA's TensorRT-LLM {CHECKED_VERSION} container; "
     "`--backend cpu` runs without either"
 )
 _MORE_MEMORY: dict[Stage, str] = {
