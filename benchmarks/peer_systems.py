@@ -23,7 +23,7 @@ DRAFT = "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.6"
 
 def systems(options, width):
     """Name -> function from a job to its `Run`, for each system and speculation setting at this width."""
-    found = {"foredraft": lambda job: foredraft(options, width, job)}
+    found = {"Foredraft": lambda job: foredraft(options, width, job)}
     if options.llama_server:
         draft = [*DRAFT.split(), "--model-draft", options.gguf / "draft.gguf"]
         for name, flags in {"plain": [], "n-gram": NGRAM.split(), "draft": draft}.items():

@@ -11,6 +11,7 @@ import statistics
 from collections import namedtuple
 from pathlib import Path
 
+from benchmarks.peer_chart import bar_chart
 from benchmarks.peer_systems import systems
 from foredraft.prompts import read_prompts
 
@@ -26,9 +27,9 @@ ROWS = {
 }
 
 
-def speed(figures, metric):
+def speed(value, metric):
     """Larger is better."""
-    return 1 / figures[metric] if metric == "first_token" else figures[metric]
+    return 1 / value if metric == "first_token" else value
 
 
 class Measurements:
@@ -67,26 +68,27 @@ class Measurements:
 
 
 def compare(measurements, title, options):
+    """Prints a row of the table, and returns each system's median."""
     row = ROWS[title]
-    peers = [name for name in systems(options, row.width) if name != "foredraft"]
+    peers = [name for name in systems(options, row.width) if name != "Foredraft"]
     screened = {name: figures for name in peers if (figures := measurements.take(row, name, None))}
-    ranked = sorted(screened, key=lambda name: speed(screened[name], row.metric), reverse=True)
+    ranked = sorted(screened, key=lambda name: speed(screened[name][row.metric], row.metric), reverse=True)
     rivals = ranked[:1]
     if title == "edit":
         rivals += [name for name in ranked if name.startswith("llama.cpp")][:1]
-    runs = {name: [] for name in ["foredraft", *rivals]}
+    runs = {name: [] for name in ["Foredraft", *rivals]}
     for repeat in range(options.repeats):
         for name, figures in runs.items():
             figures.append(measurements.take(row, name, repeat))
-    for name, figures in runs.items():
-        low, *_, high = sorted(run[row.metric] for run in figures * 2)
-        median = statistics.median(run[row.metric] for run in figures)
-        ours, theirs = (
-            statistics.median(speed(run, row.metric) for run in runs[n]) for n in ("foredraft", name)
-        )
+    medians = {name: statistics.median(run[row.metric] for run in runs[name]) for name in runs}
+    for name, median in medians.items():
+        values = [run[row.metric] for run in runs[name]]
+        low, high = min(values), max(values)
+        ours, theirs = speed(medians["Foredraft"], row.metric), speed(median, row.metric)
         unit = "s" if row.metric == "first_token" else "tokens/s"
-        ratio = "" if name == "foredraft" else f"  Foredraft is {ours / theirs:.2f}x"
+        ratio = "" if name == "Foredraft" else f"  Foredraft is {ours / theirs:.2f}x"
         print(f"{title:13} {name:17} {median:6.2f} {unit} ({low:.2f} to {high:.2f}){ratio}", flush=True)
+    return medians
 
 
 def main():
@@ -109,14 +111,17 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--log", type=Path, required=True, help="JSON Lines; use a new file after any change")
+    parser.add_argument("--chart", type=Path, help="also draw the rows of tokens/s, as SVG")
     options = parser.parse_args()
     if bool(options.llama_server) != bool(options.gguf):
         parser.error("--llama-server and --gguf go together")
     if bool(options.openvino_python) != bool(options.openvino_models):
         parser.error("--openvino-python and --openvino-models go together")
     measurements = Measurements(options)
-    for title in options.rows:
-        compare(measurements, title, options)
+    results = {title: compare(measurements, title, options) for title in options.rows}
+    if options.chart:
+        rates = {title: medians for title, medians in results.items() if ROWS[title].metric != "first_token"}
+        options.chart.write_text(bar_chart(f"Tokens per second on {options.threads} threads", rates))
 
 
 if __name__ == "__main__":
