@@ -3,6 +3,9 @@
 
 #include "fetch.h"
 #include "rows.h"
+#if defined(SHORT_SUMS)
+#include "short_sums.h"
+#endif
 
 namespace foredraft {
 namespace {
@@ -31,6 +34,10 @@ constexpr bool kRoundsInputs = Bf16Dot::kInputBytes == 4;
 
 template <class Dot>
 constexpr int kChunkBytes = kChunkLines* Dot::kInputBytes;
+#if defined(SHORT_SUMS)
+template <>
+constexpr int kChunkBytes<Int8Dot> = sizeof(QuadInputs);
+#endif
 
 // Where a row's inputs for a line of weights lie.
 template <class Dot>
@@ -39,20 +46,20 @@ INLINE uint8_t* inputs_at(const Product& p, int row, unsigned line) {
          line % kChunkLines * Dot::kInputBytes;
 }
 
-// Without VNNI, two neighbouring products are first summed in 16 bits. Beside weights of up to 255 that is
-// exact only if the two inputs sum to at most 128, so their sum counts towards the row's peak.
-INLINE float input_step(const float* values, int count) {
-#if defined(ISA_avx2) || defined(ISA_avx512bw)
-  Floats peak = splat(1e-30f);
-  for (int i = 0; i < count; i += kLanes) {
-    Floats v = load(values + i);
-    peak = larger(larger(magnitude(v + exchange<1>(v)), magnitude(v)), peak);
+#if !defined(SHORT_SUMS)
+INLINE float input_step(const float* values, int count) { return int8_step(values, count); }
+
+// Rounds the 16 inputs of the four lines at `first` in a row's chunk. Returns terms that add up to them.
+INLINE Words store_quad(uint8_t* chunk, int first, const float* values, float inverse_step) {
+  Words sums = {};
+  UNROLLED (v, 16 / kLanes) {
+    const Ints rounded = nearest(load(values + v * kLanes) * inverse_step);
+    store_int8(chunk + 4 * first + v * kLanes, rounded);
+    sums += Words(rounded);
   }
-  return max_of(peak) / 127;
-#else
-  return int8_step(values, count);
-#endif
+  return sums;
 }
+#endif
 
 void prepare(const Product& p, int row, float* scratch) {
   const Matrix& m = p.matrix;
@@ -79,10 +86,9 @@ void prepare(const Product& p, int row, float* scratch) {
   p.scales[row] = step;
   for (int first = 0, group = 0; first < count; first += m.group, group++) {
     Words sums = {};
-    for (int i = first; i < first + m.group; i += kLanes) {
-      Ints rounded = nearest(load(scratch + i) * inverse);
-      store_int8(inputs_at<Int8Dot>(p, row, i / 4), rounded);
-      sums += Words(rounded);
+    for (int i = first; i < first + m.group; i += 16) {
+      const int line = i / 4 % kChunkLines;
+      sums += store_quad(inputs_at<Int8Dot>(p, row, i / 4 - line), line, scratch + i, inverse);
     }
     uint32_t sum = 0;
     for (int lane = 0; lane < kLanes; lane++) sum += sums[lane];
@@ -118,6 +124,13 @@ __attribute__((noinline)) void multiply_tile(const uint8_t* weights, const uint8
     UNROLLED (v, kTileVectors) store(results + r * kPanelOutputs + v * kLanes, sums[r][v]);
 }
 
+template <class Dot, int kRows>
+constexpr auto kTileKernel = multiply_tile<Dot, kRows>;
+#if defined(SHORT_SUMS)
+template <int kRows>
+constexpr auto kTileKernel<Int8Dot, kRows> = multiply_quads<kRows>;
+#endif
+
 constexpr int kTileOutputs = kTileVectors * kLanes;
 
 // Multiplies a chunk by every row, and meanwhile fetches the list from `num_fetched` on.
@@ -130,9 +143,9 @@ INLINE void multiply_chunk(const uint8_t* weights, const uint8_t* inputs, int nu
     for (int column = 0; column < kPanelOutputs;
          column += kTileOutputs, fetcher.done += fetcher.rate * (num_lines / 2))
       with_constant<Dot::kTileRows>(tiles.rows(t), [&](auto rows) {
-        multiply_tile<Dot, rows.value>(weights + 4 * column, inputs + tiles.first(t) * kChunkBytes<Dot>,
-                                       num_lines, results + tiles.first(t) * kPanelOutputs + column, is_first,
-                                       fetcher);
+        kTileKernel<Dot, rows.value>(weights + 4 * column, inputs + tiles.first(t) * kChunkBytes<Dot>,
+                                     num_lines, results + tiles.first(t) * kPanelOutputs + column, is_first,
+                                     fetcher);
       });
 }
 
@@ -231,9 +244,13 @@ INLINE void multiply_integers(const Product& p, const Route& route, const uint8_
       } else if (m.format == Format::uniform_int4) {
         decode_uniform_int4(weights, decoded, num_lines);
       }
-      multiply_chunk<Int8Dot>(m.format == Format::int8 ? weights : decoded,
-                              inputs_at<Int8Dot>(p, first_row, line), num_lines, tiles, sums, line == first,
-                              list, num_fetched);
+      const uint8_t* bytes = m.format == Format::int8 ? weights : decoded;
+      multiply_chunk<Int8Dot>(bytes, inputs_at<Int8Dot>(p, first_row, line), num_lines, tiles, sums,
+                              line == first, list, num_fetched);
+#if defined(SHORT_SUMS)
+      add_spills(bytes, inputs_at<Int8Dot>(p, first_row, line - line % kChunkLines), line % kChunkLines,
+                 num_lines, num_rows, sums);
+#endif
       weights += num_bytes;
     }
     const int32_t* excesses = p.sums + group * p.num_rows + first_row;

@@ -61,23 +61,16 @@ INLINE Bytes look_up(const uint8_t* table, Bytes index) {
 
 #endif
 
-// Assembly, because GCC copies the accumulators around the intrinsics, or reorders the additions until it
-// runs out of registers.
+#if defined(ISA_avx2) || defined(ISA_avx512bw)
+#define SHORT_SUMS  // Their Int8Dot is in short_sums.h.
+#else
+// Assembly, because GCC copies the accumulators around the intrinsics.
 struct Int8Dot {
   static constexpr int kInputBytes = 4, kExcess = 128;
   using Sum = Words;
   static INLINE Words weights(const uint8_t* from) { return load<Words>(from); }
   static INLINE Words inputs(const uint8_t* from) { return splat_word(from); }
-#if defined(ISA_avx2) || defined(ISA_avx512bw)
-  static constexpr int kTileRows = VECTOR_BYTES == 64 ? 12 : 5;
-  static INLINE Sum add(Sum sum, Words w, Words x) {
-    Words products;
-    asm volatile("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
-                 : "+v"(sum), "=&v"(products)
-                 : "v"(w), "v"(x), "v"(Words{} + 0x10001));
-    return sum;
-  }
-#elif defined(ISA_avxvnni)
+#if defined(ISA_avxvnni)
   static constexpr int kTileRows = 6;
   static INLINE Sum add(Sum sum, Words w, Words x) {
     asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
@@ -91,6 +84,7 @@ struct Int8Dot {
   }
 #endif
 };
+#endif
 
 }  // namespace
 }  // namespace foredraft

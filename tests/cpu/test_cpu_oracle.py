@@ -36,9 +36,9 @@ def test_each_architecture_matches_in_each_format(checkpoints, isa, name):
 
 
 def test_the_largest_weights_and_inputs_do_not_saturate(isa):
-    size, rng = 64, np.random.default_rng(0)
+    size, rng = 640, np.random.default_rng(0)
     signs = rng.choice(np.float32([-1, 1]), (2, size, size))
-    signs[:, 0], signs[:, 1] = 1, -1
+    signs[:, 0], signs[:, 1], signs[:, 2] = 1, -1, np.resize([1, -1], size)
     ones = np.ones(size, np.float32)
 
     def matrix(weight_format, values):
@@ -54,9 +54,9 @@ def test_the_largest_weights_and_inputs_do_not_saturate(isa):
     head = matrix(_kernels.Format.int8, signs[1])
     model.add_product(hidden, _kernels.LOGITS, *head, None, None, _kernels.Output.store)
     model.allocate_cache(4)
-    found = np.empty((size, size), np.float32)
-    model.forward([(list(range(size)), 0, [0, 1, 2, 3], [], size)], found)
-    assert found == pytest.approx(signs[0] @ signs[1].T, rel=0.01, abs=0.01)
+    found = np.empty((64, size), np.float32)
+    model.forward([(list(range(64)), 0, [0, 1, 2, 3], [], 64)], found)
+    assert found == pytest.approx(signs[0, :64] @ signs[1].T, rel=0.01, abs=0.01)
 
 
 @pytest.mark.parametrize("name", ["ragged", "llama3"])
