@@ -66,7 +66,9 @@ def code_tables():
 
 
 def command_help():
-    root = click.Context(main, info_name="foredraft", terminal_width=100, max_content_width=100)
+    root = click.Context(
+        main, info_name="foredraft", terminal_width=100, max_content_width=100, **main.context_settings
+    )
     for name in COMMANDS:
         command = main.get_command(root, name)
         text = command.get_help(click.Context(command, root, info_name=name))

@@ -101,7 +101,7 @@ def test_a_missing_driver_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "fsspec", None)
     with pytest.raises(ForedraftError) as caught:
         fetch(repository("gs://bucket/model", "GCS"), Path())
-    assert "`gcs` extra" in caught.value.hint
+    assert "pip install '.[gcs]'" in caught.value.hint
 
 
 @pytest.mark.parametrize(

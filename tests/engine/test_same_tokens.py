@@ -82,10 +82,8 @@ def test_the_real_pair(tmp_path):
         draft="HuggingFaceTB/SmolLM2-135M-Instruct",
         build={"quantization_type": "weights_int8"},
     )
-    chats = [
-        [{"role": "user", "content": text}]
-        for text in ["Copy this line twice: for row in table: print(row.name)", "Why is the sea salty?"]
-    ]
+    edit = "Correct the spelling: The ferry leaves the harbour at dawn and reachs the island before noon."
+    chats = [[{"role": "user", "content": text}] for text in [edit, "Why is the sea salty?"]]
     requests = [
         (chat, {"max_tokens": 32, "logprobs": 0} | sampling) for chat in chats for sampling in SAMPLINGS
     ]
