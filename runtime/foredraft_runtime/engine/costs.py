@@ -7,8 +7,12 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-_KNOTS = np.array([1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256, 1024, 65536], dtype=np.float64)
+_KNOTS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 1024, 65536], dtype=np.float64)
 _LOG_KNOTS = np.log(_KNOTS)
+
+# The rows that fit in the time of reading the weights: a few on an old CPU, a hundred on a GPU.
+_KNEES = 18 * 2 ** np.arange(-3.5, 3.5, 0.5)
+_MISFIT_DECAY = 0.995
 
 # Standard deviations, all of the logarithm of a time.
 _NOISE = 0.10  # of one measurement
@@ -25,33 +29,39 @@ class CostCurve:
 
     A busy neighbour or a growing context slows passes of every size alike. The filter tells that common
     drift from the curve's shape, so a size that was last tried at a bad moment is not shunned for ever.
+
+    Only sizes that seem to pay get measured, so a wrong first guess at the others would last. The filter
+    therefore starts from a roofline for each knee, and answers from the one that has predicted best.
     """
 
     def __init__(self) -> None:
-        # The first guess is a roofline: flat while reading the weights, then linear in rows.
-        self._mean = np.log(1 + (_KNOTS / 18) ** 3) / 3 + np.log1p(np.minimum(_KNOTS, 16) / 100)
+        # A roofline is flat while reading the weights, then linear in rows.
+        self._means = np.log1p((_KNOTS / _KNEES[:, None]) ** 3) / 3 + np.log1p(np.minimum(_KNOTS, 16) / 100)
+        self._misfits = np.log(_KNEES / 18) ** 2
         self._covariance = 0.1 + _BEND**2 * _WALK
         self.num_samples = 0
 
     def record(self, num_rows: int, seconds: float) -> None:
         position = float(np.interp(math.log(num_rows), _LOG_KNOTS, np.arange(len(_KNOTS))))
         weights = np.maximum(0, 1 - np.abs(np.arange(len(_KNOTS)) - position))
-        error = math.log(max(seconds, 1e-7)) - float(weights @ self._mean)
+        errors = math.log(max(seconds, 1e-7)) - self._means @ weights
         self.num_samples += 1
         if self.num_samples == 1:
-            self._mean += error
-            error = 0.0
+            self._means += errors[:, None]
+            errors[:] = 0
         self._covariance += _DRIFT**2 + _BEND_DRIFT**2 * _WALK
         spread = self._covariance @ weights
         variance = float(weights @ spread) + _NOISE**2
         # A stall says little about the next pass, so a large surprise counts as a moderate one.
         bound = 2 * math.sqrt(variance)
-        self._mean += spread * (min(max(error, -2 * bound), bound) / variance)
+        errors = errors.clip(-2 * bound, bound)
+        self._means += np.outer(errors, spread / variance)
+        self._misfits = self._misfits * _MISFIT_DECAY + errors**2 / variance
         self._covariance -= np.outer(spread, spread) / variance
 
     def seconds(self, num_rows: ArrayLike) -> NDArray[np.float64]:
         """Expected times. Each further row costs something, whatever the noise has suggested."""
-        times = np.exp(self._mean)
+        times = np.exp(self._means[self._misfits.argmin()])
         least = times[0] * _KNOTS / 2000
         times = np.maximum.accumulate(times - least) + least
         return np.asarray(np.interp(np.asarray(num_rows, dtype=np.float64), _KNOTS, times))
