@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -17,22 +18,30 @@ from foredraft.bench.replies import Reply, Run
 
 WARM_UP = [{"role": "user", "content": "Say hello."}]
 QUANTIZATION = {"int8": "weights_int8", "bf16": "no_quant", "int4": "weights_int4"}
-NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 15"
-DRAFT = "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.6"
+NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m"
+DRAFT = "--spec-type draft-simple --spec-draft-p-min 0.6 --spec-draft-n-max"
 
 
 def systems(options, width):
-    """Name -> function from a job to its `Run`, for each system and speculation setting at this width."""
-    found = {"Foredraft": lambda job: foredraft(options, width, job)}
+    """Name -> function from a job to its `Run`, for each system and speculation setting at this width.
+
+    Each drafter has a long setting, and a short one for CPUs on which rows are dear.
+    """
+    found = {"Foredraft": partial(foredraft, options, width)}
     if options.llama_server:
-        draft = [*DRAFT.split(), "--model-draft", options.gguf / "draft.gguf"]
-        for name, flags in {"plain": [], "n-gram": NGRAM.split(), "draft": draft}.items():
-            found[f"llama.cpp {name}"] = lambda job, flags=flags: llama_cpp(options, width, flags, job)
+        draft = ["--model-draft", options.gguf / "draft.gguf", *DRAFT.split()]
+        settings = {"plain": []}
+        settings |= {f"n-gram {count}": [*NGRAM.split(), count] for count in (4, 15)}
+        settings |= {f"draft {count}": [*draft, count] for count in (2, 7)}
+        for name, flags in settings.items():
+            found[f"llama.cpp {name}"] = partial(llama_cpp, options, width, flags)
     if options.openvino_python:
-        draft = str(options.openvino_models / "draft")
-        for name, (model, count) in {"plain": (None, 0), "lookup": (None, 7), "draft": (draft, 4)}.items():
-            setting = {"model": str(options.openvino_models / width), "draft": model, "draft_tokens": count}
-            found[f"OpenVINO {name}"] = lambda job, setting=setting: openvino(options, setting, job)
+        settings = {"plain": (None, 0)}
+        settings |= {f"lookup {count}": (None, count) for count in (3, 7)}
+        settings |= {f"draft {count}": (str(options.openvino_models / "draft"), count) for count in (2, 4)}
+        for name, (draft, count) in settings.items():
+            setting = {"model": str(options.openvino_models / width), "draft": draft, "draft_tokens": count}
+            found[f"OpenVINO {name}"] = partial(openvino, options, setting)
     return found
 
 

@@ -7,6 +7,7 @@ appended to `--log`, and a run that is already there is not repeated.
 
 import argparse
 import json
+import re
 import statistics
 from collections import namedtuple
 from pathlib import Path
@@ -71,6 +72,7 @@ def compare(measurements, title, options):
     """Prints a row of the table, and returns each system's median."""
     row = ROWS[title]
     peers = [name for name in systems(options, row.width) if name != "Foredraft"]
+    peers = [name for name in peers if re.search(options.peers, name)]
     screened = {name: figures for name in peers if (figures := measurements.take(row, name, None))}
     ranked = sorted(screened, key=lambda name: speed(screened[name][row.metric], row.metric), reverse=True)
     rivals = ranked[:1]
@@ -87,7 +89,7 @@ def compare(measurements, title, options):
         ours, theirs = speed(medians["Foredraft"], row.metric), speed(median, row.metric)
         unit = "s" if row.metric == "first_token" else "tokens/s"
         ratio = "" if name == "Foredraft" else f"  Foredraft is {ours / theirs:.2f}x"
-        print(f"{title:13} {name:17} {median:6.2f} {unit} ({low:.2f} to {high:.2f}){ratio}", flush=True)
+        print(f"{title:13} {name:19} {median:6.2f} {unit} ({low:.2f} to {high:.2f}){ratio}", flush=True)
     return medians
 
 
@@ -105,6 +107,7 @@ def main():
         "--openvino-models", type=Path, help="a folder with exports int8, bf16, int4 and draft"
     )
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--peers", default="", metavar="PATTERN", help="screen only settings with such names")
     parser.add_argument("--count", type=int, default=8, help="prompts from each file")
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--screening", nargs=2, type=int, default=(2, 96), metavar=("PROMPTS", "TOKENS"))
