@@ -1,18 +1,40 @@
 """Decoding speed of each config against our own plain decoding, and whether the tokens are the same."""
 
 import argparse
+import shutil
 import statistics
+import tempfile
 import time
 from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
-from foredraft import Engine, build
+import yaml
+
+from benchmarks.step import checkpoint_folder
+from foredraft import Engine, build, load_config
 from foredraft.prompts import read_prompts
 
 CONFIGS = [f"truss_configs/smollm2-1.7b-{mode}" for mode in ("draft", "lookahead", "suffix")]
-# Nearly uniform sampling, by a sampler whose noise the draft model may not share: no guess comes true.
-USELESS = {"temperature": 50.0, "mirostat_tau": 30.0, "ignore_eos": True}
+# No token comes twice, so nothing can be drafted from the text.
+USELESS = {"repetition_penalty": 100.0, "ignore_eos": True}
+
+
+def with_useless_draft(config, folder):
+    """A copy of the config whose draft model, if it has one, has its vocabulary shifted by one token."""
+    from safetensors.torch import load_file, save_file
+
+    data = load_config(config).to_dict()
+    speculator = data["trt_llm"]["build"]["speculator"]
+    folder.mkdir()
+    if repository := speculator.get("checkpoint_repository"):
+        draft = shutil.copytree(checkpoint_folder(repository["repo"]), folder / "draft")
+        tensors = load_file(draft / "model.safetensors")
+        tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"].roll(1, 0)
+        save_file(tensors, draft / "model.safetensors")
+        speculator["checkpoint_repository"] = {"source": "LOCAL", "repo": str(draft)}
+    (folder / "config.yaml").write_text(yaml.safe_dump(data))
+    return folder
 
 
 def run_once(options, batches, sampling):
@@ -54,7 +76,7 @@ def main():
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--as-written", action="store_true", help="run with `adaptive: false`")
-    parser.add_argument("--useless", action="store_true", help="sample so that every draft is rejected")
+    parser.add_argument("--useless", action="store_true", help="spoil the draft model, and never repeat text")
     options = parser.parse_args()
 
     known = [prompt.messages for prompt in read_prompts(options.prompts)]
@@ -66,10 +88,11 @@ def main():
     ]
     batches = [prompts[start : start + options.clients] for start in range(0, len(prompts), options.clients)]
     sampling = {"max_tokens": options.max_tokens, "temperature": options.temperature, "seed": 1}
-    runs = [
-        run_once(options, batches, sampling | (USELESS if options.useless else {}))
-        for _ in range(options.repeats)
-    ]
+    with tempfile.TemporaryDirectory() as folder:
+        if options.useless:
+            options.configs = [with_useless_draft(c, Path(folder, Path(c).name)) for c in options.configs]
+            sampling |= USELESS
+        runs = [run_once(options, batches, sampling) for _ in range(options.repeats)]
     for name in runs[0]:
         rate, per_step = (statistics.median(run[name][part] for run in runs) for part in (0, 1))
         gains = sorted(run[name][0] / run["plain"][0] for run in runs)
