@@ -125,6 +125,18 @@ def test_a_fresh_controller_nears_the_best_fixed_length_on_any_machine(free_rows
     assert seconds(32, True) < 1.15 * min(seconds(length, False) for length in (1, 2, 3, 5, 8))
 
 
+def test_a_crowd_that_is_still_reading_its_prompts_is_not_drafted_for():
+    def seconds(speculator):
+        target = ToyRunner(erratic)
+        target.cost = lambda rows: 0.1 * max(1, rows / 3)
+        draft = ToyRunner(lambda context: erratic(context) + (erratic([*context, 0]) % 3 == 0), seconds=0.05)
+        draft = draft if speculator else None
+        engine = ToyEngine(speculator, adaptive=True, target=target, draft=draft, max_batch_size=16)
+        return seconds_for(engine, [prompt(70, seed) for seed in range(32)], 24, erratic)
+
+    assert seconds(None) / seconds("draft_model") >= 0.97
+
+
 def test_the_cost_curve_learns_a_shape_through_drift_and_stalls():
     rng, curve = np.random.default_rng(0), CostCurve()
     for index in range(300):

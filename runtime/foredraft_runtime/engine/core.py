@@ -65,6 +65,7 @@ class EngineCore:
         host = HostCache(settings.kv_cache_host_memory_bytes or 0, target, draft)
         self._pool = BlockPool(num_blocks, reuse=settings.enable_prefix_reuse, second_tier=host)
         self.scheduler = Scheduler(settings, self._pool)
+        self._max_batch_size = settings.max_batch_size
         self._costs = CostCurve()
         self._model = (
             DraftModel(draft, self._pool, context.num_tokens, settings.max_num_tokens) if draft else None
@@ -165,7 +166,10 @@ class EngineCore:
             and turn.max_depth
             and self._jobs[turn.sequence].request.speculate
         ]
-        self._speculator.propose(drafting, sum(turn.num_tokens for turn in turns), num_spare)
+        num_rows = sum(turn.num_tokens for turn in turns)
+        # With no prompt being read, those that wait are waiting for room, and will not add to the batch.
+        load = min(len(self._jobs), self._max_batch_size) if num_rows > len(turns) else len(turns)
+        self._speculator.propose(drafting, num_rows, num_spare, load)
         for turn in drafting:
             length = len(turn.sequence.token_ids)
             room = self._pool.grow(turn.sequence, length + len(turn.draft)) - length

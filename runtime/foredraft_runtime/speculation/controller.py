@@ -50,7 +50,7 @@ class Controller:
         self._trees: dict[Turn, CandidateTree] = {}
         self._readings: list[Reading] = []
 
-    def propose(self, turns: list[Turn], num_rows: int, num_spare: int) -> None:
+    def propose(self, turns: list[Turn], num_rows: int, num_spare: int, load: int) -> None:
         if self._model:
             # Rejection sampling is exact only for a chain whose length was fixed before it was drawn.
             rejecting = [turn for turn in turns if turn.sampler.uses_rejection]
@@ -62,7 +62,7 @@ class Controller:
             return
         self._trees = {turn: self._tree(turn) for turn in turns}
         trees = list(self._trees.values())
-        seconds = self._prices(len(turns), num_rows, min(num_spare, self._max_nodes * len(turns)))
+        seconds = self._prices(len(turns), num_rows, load, min(num_spare, self._max_nodes * len(turns)))
         if self._grower:
             readings = [Reading(turn, tree.root) for turn, tree in self._trees.items()]
             self._readings += readings
@@ -109,10 +109,13 @@ class Controller:
             tree.pooled = self._windows.of(turn.sequence).continuations(turn.sequence.token_ids[-1])
         return tree
 
-    def _prices(self, num_turns: int, num_rows: int, max_nodes: int) -> list[float]:
-        """The time that these turns cost, by their number of nodes. Other rows are not theirs to pay."""
+    def _prices(self, num_turns: int, num_rows: int, load: int, max_nodes: int) -> list[float]:
+        """The time that these turns cost, by their number of nodes.
+
+        A token gained saves its share of a later pass, so that share is the cost without nodes.
+        """
         seconds = self._costs.seconds(np.arange(num_rows, num_rows + max_nodes + 1))
-        prices: list[float] = (seconds - seconds[0] + self._costs.seconds(num_turns)).tolist()
+        prices: list[float] = (seconds - seconds[0] + self._costs.seconds(load) * num_turns / load).tolist()
         return prices
 
     def _with_trials(self, trees: list[CandidateTree], picks: list[Pick], limit: int) -> list[Pick]:

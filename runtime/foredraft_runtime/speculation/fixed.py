@@ -36,7 +36,7 @@ class ChainSpeculator:
         self._max_draft_len = max_draft_len
         self._readings: list[Reading] = []
 
-    def propose(self, turns: list[Turn], num_rows: int, num_spare: int) -> None:
+    def propose(self, turns: list[Turn], num_rows: int, num_spare: int, load: int) -> None:
         self._readings = self._model.draft_chains(chain_lengths(turns, self._max_draft_len, num_spare))
 
     def observe(self, turns: list[Turn]) -> None:
@@ -55,7 +55,7 @@ class LookaheadSpeculator:
         self._max_draft_len = settings.max_draft_len
         self._windows = JacobiWindows(settings, max_seq_len)
 
-    def propose(self, turns: list[Turn], num_rows: int, num_spare: int) -> None:
+    def propose(self, turns: list[Turn], num_rows: int, num_spare: int, load: int) -> None:
         for turn, size in share(turns, self._max_draft_len, num_spare).items():
             has_window = self._windows.fits(turn, size)
             room = size - has_window * self._windows.num_nodes
@@ -89,7 +89,7 @@ class SuffixSpeculator:
         self._settings = settings
         self._trees: dict[Turn, CandidateTree] = {}
 
-    def propose(self, turns: list[Turn], num_rows: int, num_spare: int) -> None:
+    def propose(self, turns: list[Turn], num_rows: int, num_spare: int, load: int) -> None:
         for turn, size in share(turns, self._settings.max_draft_len, num_spare).items():
             self._trees[turn] = tree = self._sources.tree(turn, self._settings.max_depth, size)
             turn.draft = as_draft([pick.node for pick in itertools.islice(best_first([tree]), size)])
@@ -113,7 +113,7 @@ class UserSpeculator:
         self._max_draft_len = max_draft_len
         self._vocab_size = vocab_size
 
-    def propose(self, turns: list[Turn], num_rows: int, num_spare: int) -> None:
+    def propose(self, turns: list[Turn], num_rows: int, num_spare: int, load: int) -> None:
         for turn, size in chain_lengths(turns, self._max_draft_len, num_spare).items():
             if not size:
                 continue

@@ -38,8 +38,11 @@ class Turn:
 class Speculator(Protocol):
     """A way of drafting for a whole batch."""
 
-    def propose(self, turns: list[Turn], num_rows: int, num_spare: int) -> None:
-        """Set each turn's `draft`. The pass has `num_rows` already and room for `num_spare` more."""
+    def propose(self, turns: list[Turn], num_rows: int, num_spare: int, load: int) -> None:
+        """Set each turn's `draft`. The pass has `num_rows` already and room for `num_spare` more.
+
+        `load` is the number of requests that will share a pass once the prompts have been read.
+        """
 
     def observe(self, turns: list[Turn]) -> None:
         """Learn from the verified turns, while the sequences still hold their draft's blocks."""
