@@ -1,6 +1,7 @@
-"""The kernels' build for other machines: Arm, and one without a compiler."""
+"""The kernels' build for other machines: Arm, newer x86, and one without a compiler."""
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 import pytest
 
 SOURCES = Path(__file__).resolve().parents[2] / "runtime" / "kernels"
+LANE_BY_LANE = Path(__file__).with_name("emulation") / "lane_by_lane.h"
+ASSEMBLY = re.compile(r'asm volatile\("(?:%\{vex%\} )?(v\w+)[^"]*"([^;]*)\);')
 
 
 def needs(*tools):
@@ -39,3 +42,25 @@ def test_arm_kernels_under_emulation(tmp_path):
     without = run("qemu-aarch64", "-cpu", "cortex-a72", tmp_path / "self_check")
     assert without.count("ok portable") == 8
     assert "neon" not in without
+
+
+def as_call(statement):
+    operands = re.findall(r"\((\w+)\)", statement[2])
+    return f"emulated::{statement[1]}({', '.join(operands)});"
+
+
+@pytest.mark.slow
+@needs("cmake")
+def test_every_x86_set_with_its_newer_instructions_emulated(tmp_path):
+    native = pytest.importorskip("foredraft_runtime.backends.cpu._kernels")
+    if "avx2" not in native.instruction_sets():
+        pytest.skip("needs AVX2")
+    sources, build = shutil.copytree(SOURCES, tmp_path / "sources"), tmp_path / "build"
+    for path in sources.iterdir():
+        path.write_text(ASSEMBLY.sub(as_call, re.sub(r" -mavx(512\w+|vnni)", "", path.read_text())))
+    flags = f"-mavx2 -mfma -mf16c -O1 -w -include {LANE_BY_LANE}"
+    run("cmake", "-S", sources, "-B", build, "-DSELF_CHECK=ON", "-DCMAKE_BUILD_TYPE=None", CXXFLAGS=flags)
+    run("cmake", "--build", build, "--parallel", "2")
+    output = run(build / "self_check")
+    for name in ("avx512bf16", "avx512", "avx512bw", "avxvnni"):
+        assert output.count(f"ok {name} ") == 8
