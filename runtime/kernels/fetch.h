@@ -10,12 +10,14 @@
 namespace foredraft {
 namespace {
 
-constexpr size_t kStreams = 8, kStreamBytes = 4096, kBlockBytes = kStreams * kStreamBytes;
+// Four streams are a few percent faster than eight on Zen 3, which stands for the 256-bit sets here.
+constexpr size_t kStreams = VECTOR_BYTES == 32 ? 4 : 8;
+constexpr size_t kBlockBytes = 32 << 10, kStreamBytes = kBlockBytes / kStreams;
 constexpr size_t kRoundBytes = kStreams * 64;
 
 typedef uintptr_t Addresses __attribute__((vector_size(VECTOR_BYTES)));
 constexpr size_t kAddressLanes = VECTOR_BYTES / sizeof(uintptr_t);
-constexpr uintptr_t kCounting[kStreams] = {0, 1, 2, 3, 4, 5, 6, 7};
+constexpr uintptr_t kCounting[] = {0, 1, 2, 3, 4, 5, 6, 7};
 
 // Where a panel's results go. They too are fetched, or each row's store would wait for memory.
 struct Targets {

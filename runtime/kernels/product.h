@@ -13,20 +13,16 @@ namespace {
 #if defined(ISA_avx512bf16)
 using Bf16Dot = NativeBf16Dot;
 #else
+// A line's two inputs are multiplied in turn, which leaves more registers for sums.
 struct Bf16Dot {
   static constexpr int kTileRows = kFloatTileRows, kInputBytes = 8;
   using Sum = Floats;
-  struct Pair {
-    Floats even, odd;
-  };
-  static INLINE Pair weights(const uint8_t* from) {
+  static INLINE Floats weights(const uint8_t* from, int turn) {
     Words bits = load<Words>(from);
-    return {Floats(bits << 16), Floats(bits & 0xffff0000)};
+    return Floats(turn ? bits & 0xffff0000 : bits << 16);
   }
-  static INLINE Pair inputs(const uint8_t* from) {
-    return {splat(load<float>(from)), splat(load<float>(from + 4))};
-  }
-  static INLINE Sum add(Sum sum, Pair w, Pair x) { return fma(w.odd, x.odd, fma(w.even, x.even, sum)); }
+  static INLINE Floats inputs(const uint8_t* from) { return splat(load<float>(from)); }
+  static INLINE Sum add(Sum sum, Floats w, Floats x) { return fma(w, x, sum); }
 };
 #endif
 
@@ -106,11 +102,14 @@ __attribute__((noinline)) void multiply_tile(const uint8_t* weights, const uint8
     UNROLLED (v, kTileVectors)
       sums[r][v] = is_first ? Sum{} : load<Sum>(results + r * kPanelOutputs + v * kLanes);
   auto multiply_line = [&]() __attribute__((always_inline)) {
-    decltype(Dot::weights(weights)) w[kTileVectors];
-    UNROLLED (v, kTileVectors) w[v] = Dot::weights(weights + v * VECTOR_BYTES);
-    UNROLLED (r, kRows) {
-      auto x = Dot::inputs(inputs + r * kChunkBytes<Dot>);
-      UNROLLED (v, kTileVectors) sums[r][v] = Dot::add(sums[r][v], w[v], x);
+    UNROLLED (turn, Dot::kInputBytes / 4) {
+      if (turn) asm volatile("" : "+r"(weights));  // Load again, rather than hold the line in registers.
+      decltype(Dot::weights(weights, turn)) w[kTileVectors];
+      UNROLLED (v, kTileVectors) w[v] = Dot::weights(weights + v * VECTOR_BYTES, turn);
+      UNROLLED (r, kRows) {
+        auto x = Dot::inputs(inputs + r * kChunkBytes<Dot> + 4 * turn);
+        UNROLLED (v, kTileVectors) sums[r][v] = Dot::add(sums[r][v], w[v], x);
+      }
     }
     weights += kLineBytes, inputs += Dot::kInputBytes;
   };

@@ -27,7 +27,7 @@ INLINE Bytes look_up(const uint8_t* table, Bytes index) {
 struct Int8Dot {
   static constexpr int kTileRows = 6, kInputBytes = 4, kExcess = 0;
   using Sum = Words;
-  static INLINE int8x16_t weights(const uint8_t* from) { return int8x16_t(load<Bytes>(from) ^ 128); }
+  static INLINE int8x16_t weights(const uint8_t* from, int) { return int8x16_t(load<Bytes>(from) ^ 128); }
   static INLINE int8x16_t inputs(const uint8_t* from) { return int8x16_t(splat_word(from)); }
   static INLINE Sum add(Sum sum, int8x16_t w, int8x16_t x) { return Sum(vdotq_s32(int32x4_t(sum), w, x)); }
 };

@@ -47,7 +47,7 @@ struct Int8Dot {
     Shorts even, odd;
   };
   static INLINE Split split(Halves bytes) { return {Shorts(bytes << 8) >> 8, Shorts(bytes) >> 8}; }
-  static INLINE Split weights(const uint8_t* from) { return split(load<Halves>(from) ^ 0x8080); }
+  static INLINE Split weights(const uint8_t* from, int) { return split(load<Halves>(from) ^ 0x8080); }
   static INLINE Split inputs(const uint8_t* from) { return split(Halves(splat_word(from))); }
   static INLINE Sum add(Sum sum, Split w, Split x) {
     Words pairs = Words(w.even * x.even + w.odd * x.odd);

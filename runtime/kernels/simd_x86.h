@@ -29,7 +29,7 @@ INLINE Bytes look_up(const uint8_t* table, Bytes index) {
 struct NativeBf16Dot {
   static constexpr int kTileRows = 12, kInputBytes = 4;
   using Sum = Floats;
-  static INLINE Words weights(const uint8_t* from) { return load<Words>(from); }
+  static INLINE Words weights(const uint8_t* from, int) { return load<Words>(from); }
   static INLINE Words inputs(const uint8_t* from) { return splat_word(from); }
   static INLINE Sum add(Sum sum, Words w, Words x) {
     asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
@@ -40,7 +40,7 @@ struct NativeBf16Dot {
 
 #else
 
-constexpr int kFloatTileRows = 4, kAttentionTileRows = 6;
+constexpr int kFloatTileRows = 6, kAttentionTileRows = 6;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
@@ -68,7 +68,7 @@ INLINE Bytes look_up(const uint8_t* table, Bytes index) {
 struct Int8Dot {
   static constexpr int kInputBytes = 4, kExcess = 128;
   using Sum = Words;
-  static INLINE Words weights(const uint8_t* from) { return load<Words>(from); }
+  static INLINE Words weights(const uint8_t* from, int) { return load<Words>(from); }
   static INLINE Words inputs(const uint8_t* from) { return splat_word(from); }
 #if defined(ISA_avxvnni)
   static constexpr int kTileRows = 6;
