@@ -78,7 +78,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument(
         "--probe",
-        help="a program that prints `256 rows N ms`, the time of this model's bare products; "
+        help="a program that prints `256 rows N ms`, such as bare_product.c; "
         "a floor is then the larger of the read and the rows' share of that time",
     )
     options = parser.parse_args()
