@@ -25,20 +25,20 @@ DRAFT = "--spec-type draft-simple --spec-draft-p-min 0.6 --spec-draft-n-max"
 def systems(options, width):
     """Name -> function from a job to its `Run`, for each system and speculation setting at this width.
 
-    Each drafter has a long setting, and a short one for CPUs on which rows are dear.
+    Each drafter has three lengths, since the best depends on the work and on what a row costs on the CPU.
     """
     found = {"Foredraft": partial(foredraft, options, width)}
     if options.llama_server:
         draft = ["--model-draft", options.gguf / "draft.gguf", *DRAFT.split()]
         settings = {"plain": []}
-        settings |= {f"n-gram {count}": [*NGRAM.split(), count] for count in (4, 15)}
-        settings |= {f"draft {count}": [*draft, count] for count in (2, 7)}
+        settings |= {f"n-gram {count}": [*NGRAM.split(), count] for count in (4, 15, 31)}
+        settings |= {f"draft {count}": [*draft, count] for count in (2, 7, 15)}
         for name, flags in settings.items():
             found[f"llama.cpp {name}"] = partial(llama_cpp, options, width, flags)
     if options.openvino_python:
         settings = {"plain": (None, 0)}
-        settings |= {f"lookup {count}": (None, count) for count in (3, 7)}
-        settings |= {f"draft {count}": (str(options.openvino_models / "draft"), count) for count in (2, 4)}
+        settings |= {f"lookup {count}": (None, count) for count in (3, 7, 15)}
+        settings |= {f"draft {count}": (str(options.openvino_models / "draft"), count) for count in (2, 4, 7)}
         for name, (draft, count) in settings.items():
             setting = {"model": str(options.openvino_models / width), "draft": draft, "draft_tokens": count}
             found[f"OpenVINO {name}"] = partial(openvino, options, setting)
