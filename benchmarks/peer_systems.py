@@ -25,7 +25,7 @@ DRAFT = "--spec-type draft-simple --spec-draft-p-min 0.6 --spec-draft-n-max"
 def systems(options, width):
     """Name -> function from a job to its `Run`, for each system and speculation setting at this width.
 
-    Each drafter has three lengths, since the best depends on the work and on what a row costs on the CPU.
+    Each drafter has several lengths, since the best depends on the work and on what a row costs on the CPU.
     """
     found = {"Foredraft": partial(foredraft, options, width)}
     if options.llama_server:
@@ -38,7 +38,8 @@ def systems(options, width):
     if options.openvino_python:
         settings = {"plain": (None, 0)}
         settings |= {f"lookup {count}": (None, count) for count in (3, 7, 15)}
-        settings |= {f"draft {count}": (str(options.openvino_models / "draft"), count) for count in (2, 4, 7)}
+        small = str(options.openvino_models / "draft")
+        settings |= {f"draft {count}": (small, count) for count in (2, 4, 7, 11)}
         for name, (draft, count) in settings.items():
             setting = {"model": str(options.openvino_models / width), "draft": draft, "draft_tokens": count}
             found[f"OpenVINO {name}"] = partial(openvino, options, setting)
