@@ -1,5 +1,6 @@
 import io
 import json
+from pathlib import Path
 
 import pytest
 
@@ -63,6 +64,16 @@ def test_the_first_line_of_a_txt_file_is_a_prompt(tmp_path, first, caplog):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_unusual_text_is_never_taken_for_another_encoding(tmp_path, text, encoding):
     assert texts(read(tmp_path, "a.txt", text, encoding=encoding)) == [text]
+
+
+def test_utf8_that_names_another_encoding_stays_utf8(tmp_path):
+    text = "Fix <meta charset=windows-1252> on the café's page"
+    assert texts(read(tmp_path, "a.txt", text)) == [text]
+
+
+def test_ascii_full_of_code_is_read_without_a_warning(caplog):
+    assert len(read_prompts(Path(__file__).parents[2] / "benchmarks/prompts/short-edits.jsonl")) == 16
+    assert not caplog.text
 
 
 def test_a_guessed_encoding_is_reported(tmp_path, caplog):

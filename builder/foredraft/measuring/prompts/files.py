@@ -63,7 +63,11 @@ def _decode(data: bytes, name: str) -> str:
         raise Unreadable("this is a workbook, archive or other binary file", "save it as CSV or JSON Lines")
     # Prompts hold code and symbols, so no amount of odd-looking text may rule an encoding out.
     encodings = _WIDE_ENCODINGS if b"\0" in data else _NARROW_ENCODINGS
-    match = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=math.inf).best()
+    matches = charset_normalizer.from_bytes(
+        data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False
+    )
+    # What is valid as UTF-8 is UTF-8, whichever encoding the prompts mention or read best in.
+    match = next((match for match in matches if match.encoding == "utf_8"), matches.best())
     if match is None or "\0" in str(match):
         raise Unreadable("this is not a text file", "save it as UTF-8 text, CSV or JSON Lines")
     if match.encoding == "cp1252" and not data.decode("utf-8", "ignore").isascii():
