@@ -86,6 +86,14 @@ struct Matmul {
   const float* const* addends;
 };
 
+// On Zen 3, two streams are slower with few rows, and four with several.
+constexpr int kMaxStreams = 3;
+
+// The panels `first`, `first + step` and so on.
+struct Panels {
+  int first, step, count;
+};
+
 struct Extent {
   const uint8_t* data;
   size_t size;
@@ -172,6 +180,8 @@ struct Kernels {
   void (*rotate)(float* values, int count, int block);
   void (*prepare)(const Matmul&, int row, float* scratch);
   void (*multiply)(const Matmul&, const Route&, int panel, int first_row, int num_rows);
+  // Null, or a faster `multiply` for int8 matrices without groups. It takes up to kMaxStreams panels.
+  void (*multiply_streams)(const Matmul&, Panels, int first_row, int num_rows);
   void (*store_kv)(const Attention&, int row, int kv_head);
   void (*attend)(const Attention&, Queries, const AttentionScratch&);
   void (*silu)(float* values, int count);  // `count` is a multiple of 16.

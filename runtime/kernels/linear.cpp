@@ -51,6 +51,11 @@ void Model::prepare(const Matmul& matmul) {
 
 // The items are the panels of each task in turn. Threads that finish start to fetch the `next` tasks.
 void Model::multiply(const Task* tasks, int count, const Task* next, int num_next) {
+  const auto is_streamed = [](const Task& task) {
+    return task.matrix->format == Format::int8 && num_groups(*task.matrix) == 1;
+  };
+  if (kernels_.multiply_streams && std::all_of(tasks, tasks + count, is_streamed))
+    return multiply_streams(tasks, count);
   // The items [begin, end) of a list, as far as they lie in one task.
   auto extent = [](const Task* list, int begin, int end) {
     if (begin >= end) return Extent{};
@@ -72,6 +77,18 @@ void Model::multiply(const Task* tasks, int count, const Task* next, int num_nex
       route.next = extent(next, share(num_next_items, 0), share(num_next_items, 1));
     const Task& task = tasks[item / num_panels];
     kernels_.multiply(*task.matmul, route, panel, task.first_row, task.num_rows);
+  });
+}
+
+// An item is one panel from each of a few equal parts of a matrix, so the next item continues every stream.
+void Model::multiply_streams(const Task* tasks, int count) {
+  const int num_panels = num_panels_of(*tasks->matrix);
+  const int step = std::min(round_up(count_of(num_panels, kMaxStreams), pool_->size()), num_panels);
+  pool_->run(count * step, [&](int item, int) {
+    const Task& task = tasks[item / step];
+    const int first = item % step;
+    kernels_.multiply_streams(*task.matmul, {first, step, count_of(num_panels - first, step)}, task.first_row,
+                              task.num_rows);
   });
 }
 

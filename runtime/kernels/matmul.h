@@ -7,6 +7,9 @@
 #if defined(SHORT_SUMS)
 #include "short_sums.h"
 #endif
+#if defined(ISA_avx2)
+#include "streams.h"
+#endif
 
 namespace foredraft {
 namespace {
@@ -235,6 +238,24 @@ INLINE void add_exact(const uint8_t* lines, const float* inputs, int num_rows, u
   }
 }
 
+// Turns a group's integer sums into floats, and adds them to those of the groups before it.
+INLINE void add_group(const Matmul& p, int group, const uint8_t* scales, int first_row, int num_rows,
+                      const uint32_t* sums, uint32_t* results) {
+  const int32_t* excesses = p.sums + group * p.num_rows + first_row;
+  const float* steps = p.scales + first_row;
+  for (int r = 0; r < num_rows; r++) {
+    const uint32_t excess = excesses[r];
+    const float step = steps[r];
+    UNROLLED (v, kPanelOutputs / kLanes) {
+      const int column = v * kLanes;
+      int at = r * kPanelOutputs + column;
+      Floats sum = __builtin_convertvector(Ints(load<Words>(sums + at) - excess), Floats);
+      store(results + at,
+            fma(sum, load(scales + 4 * column) * step, group ? load(results + at) : Floats{}));
+    }
+  }
+}
+
 INLINE void multiply_integers(const Matmul& p, const Route& route, const uint8_t* weights, int first_row,
                               const Targets& targets, uint32_t* results) {
   const Matrix& m = p.matrix;
@@ -272,19 +293,7 @@ INLINE void multiply_integers(const Matmul& p, const Route& route, const uint8_t
 #endif
       weights += num_bytes;
     }
-    const int32_t* excesses = p.sums + group * p.num_rows + first_row;
-    const float* steps = p.scales + first_row;
-    for (int r = 0; r < num_rows; r++) {
-      const uint32_t excess = excesses[r];
-      const float step = steps[r];
-      UNROLLED (v, kPanelOutputs / kLanes) {
-        const int column = v * kLanes;
-        int at = r * kPanelOutputs + column;
-        Floats sum = __builtin_convertvector(Ints(load<Words>(sums + at) - excess), Floats);
-        store(results + at,
-              fma(sum, load(weights + 4 * column) * step, group ? load(results + at) : Floats{}));
-      }
-    }
+    add_group(p, group, weights, first_row, num_rows, sums, results);
     weights += kLineBytes;
   }
   if (m.num_exact) add_exact(weights, p.exact + first_row * kMaxExact, num_rows, results);
@@ -295,22 +304,16 @@ INLINE Floats gate(const Activation& a, Floats gates, Floats values) {
   return gates / inverse_sigmoid(gates * (a.slope + a.cubic * gates * gates)) * (values + a.offset);
 }
 
-void multiply(const Matmul& p, const Route& route, int panel, int first_row, int num_rows) {
-  const Matrix& m = p.matrix;
+INLINE Targets targets_of(const Matmul& p, int panel, int first_row, int num_rows) {
+  const int width = p.output == Output::gate ? kPanelOutputs / 2 : kPanelOutputs;
+  return {p.target + first_row * p.target_stride + panel * width, p.target_stride, num_rows,
+          lesser(width, p.target_width - panel * width)};
+}
+
+void write_results(const Matmul& p, int panel, int first_row, const Targets& targets, const uint32_t* results) {
   const bool is_gated = p.output == Output::gate;
-  const int width = is_gated ? kPanelOutputs / 2 : kPanelOutputs;
-  const int num_valid = lesser(width, p.target_width - panel * width);
-  float* target = p.target + first_row * p.target_stride + panel * width;
-  const Targets targets = {target, p.target_stride, num_rows, num_valid};
-
-  // Integer sums, and then the bits of floats.
-  alignas(64) uint32_t results[kMaxRows * kPanelOutputs];
-  const uint8_t* weights = m.data + panel * m.panel_bytes;
-  if (m.format == Format::bf16) multiply_bf16(p, route, weights, first_row, targets, results);
-  else if (m.format == Format::f32)
-    multiply_floats<F32Dot, 1>(p, route, weights, first_row, targets, results);
-  else multiply_integers(p, route, weights, first_row, targets, results);
-
+  const int num_rows = targets.num_rows, num_valid = targets.width;
+  float* target = targets.first;
   const float* bias = p.bias ? p.bias + panel * kPanelOutputs : nullptr;
   const Activation activation = p.activation;
   const bool is_added = p.output == Output::add;
@@ -322,7 +325,7 @@ void multiply(const Matmul& p, const Route& route, int panel, int first_row, int
       return bias ? value + load(bias + column) : value;
     };
     for (int column = 0; column < num_valid; column += kLanes) {
-      Floats value = is_gated ? gate(activation, result(column), result(column + width)) : result(column);
+      Floats value = is_gated ? gate(activation, result(column), result(column + kPanelOutputs / 2)) : result(column);
       if (column + kLanes <= num_valid)
         store(target + column, is_added ? value + load(target + column) : value);
       else
@@ -331,6 +334,48 @@ void multiply(const Matmul& p, const Route& route, int panel, int first_row, int
     }
   }
 }
+
+void multiply(const Matmul& p, const Route& route, int panel, int first_row, int num_rows) {
+  const Matrix& m = p.matrix;
+  const Targets targets = targets_of(p, panel, first_row, num_rows);
+  // Integer sums, and then the bits of floats.
+  alignas(64) uint32_t results[kMaxRows * kPanelOutputs];
+  const uint8_t* weights = m.data + panel * m.panel_bytes;
+  if (m.format == Format::bf16) multiply_bf16(p, route, weights, first_row, targets, results);
+  else if (m.format == Format::f32)
+    multiply_floats<F32Dot, 1>(p, route, weights, first_row, targets, results);
+  else multiply_integers(p, route, weights, first_row, targets, results);
+  write_results(p, panel, first_row, targets, results);
+}
+
+#if defined(ISA_avx2)
+void multiply_streams(const Matmul& p, Panels panels, int first_row, int num_rows) {
+  const Matrix& m = p.matrix;
+  const int num_lines = m.padded_inputs / 4;
+  const Tiles bands(num_rows, kStreamRows);
+  alignas(64) uint32_t sums[kMaxStreams * kStreamRows * kPanelOutputs];
+  for (int band = 0; band < bands.count; band++) {
+    const int first = first_row + bands.first(band), count = bands.rows(band);
+    for (int at = 0; at < panels.count * count * kPanelOutputs; at += kLanes) store(sums + at, Words{});
+    Streams streams = {m.data + panels.first * m.panel_bytes, panels.step * m.panel_bytes, panels.count};
+    for (int line = 0; line < num_lines; line += kChunkLines) {
+      const int size = lesser(kChunkLines, num_lines - line);
+      multiply_stream_chunk(streams, inputs_at<Int8Dot>(p, first, line), size, count, sums);
+      streams.first += size * kLineBytes;
+    }
+    for (int i = 0; i < panels.count; i++) {
+      const uint8_t* scales = streams.first + i * streams.stride;
+      const int panel = panels.first + i * panels.step;
+      uint32_t* results = sums + i * count * kPanelOutputs;
+      add_group(p, 0, scales, first, count, results, results);
+      if (m.num_exact) add_exact(scales + kLineBytes, p.exact + first * kMaxExact, count, results);
+      write_results(p, panel, first, targets_of(p, panel, first, count), results);
+    }
+  }
+}
+#else
+constexpr auto multiply_streams = nullptr;
+#endif
 
 }  // namespace
 }  // namespace foredraft

@@ -128,6 +128,7 @@ class Model {
   Matmul matmul_of(const Projection& projection, int first_row, int num_rows);
   void prepare(const Matmul& matmul);
   void multiply(const Task* tasks, int count, const Task* next = nullptr, int num_next = 0);
+  void multiply_streams(const Task* tasks, int count);
   void admit(const Adapter& adapter);
   const float* const* run_adapters(int number, const Matmul& own, const Slice& slice);
   void run(const LinearOp& op, Slice& slice);
