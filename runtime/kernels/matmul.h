@@ -357,6 +357,7 @@ void multiply_streams(const Matmul& p, Panels panels, int first_row, int num_row
   for (int band = 0; band < bands.count; band++) {
     const int first = first_row + bands.first(band), count = bands.rows(band);
     for (int at = 0; at < panels.count * count * kPanelOutputs; at += kLanes) store(sums + at, Words{});
+    for (int i = 0; i < panels.count; i++) claim(targets_of(p, panels.first + i * panels.step, first, count));
     Streams streams = {m.data + panels.first * m.panel_bytes, panels.step * m.panel_bytes, panels.count};
     for (int line = 0; line < num_lines; line += kChunkLines) {
       const int size = lesser(kChunkLines, num_lines - line);

@@ -43,31 +43,41 @@ INLINE __m128i totals_of(__m128i bytes) {
   return _mm_sad_epu8(_mm_shuffle_epi8(bytes, by_set), _mm_setzero_si128());
 }
 
+// In a register: reading the bytes back from memory would wait for a line that another core holds.
+INLINE __m128i round_quad(const float* values, float inverse_step) {
+#if VECTOR_BYTES == 64
+  return _mm512_cvtepi32_epi8(__m512i(nearest(load(values) * inverse_step)));
+#else
+  const __m256i halves = _mm256_packs_epi32(__m256i(nearest(load(values) * inverse_step)),
+                                            __m256i(nearest(load(values + kLanes) * inverse_step)));
+  const __m128i bytes = _mm_packs_epi16(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+  return _mm_shuffle_epi32(bytes, _MM_SHUFFLE(3, 1, 2, 0));
+#endif
+}
+
 // Rounds the 16 inputs of the quad at `first` in a row's chunk. Returns terms that add up to those spilled.
 INLINE Words store_quad(uint8_t* chunk, int first, const float* values, float inverse_step) {
   QuadInputs& row = *reinterpret_cast<QuadInputs*>(chunk);
   QuadInputs::Quad& quad = row.quads[first / 4];
-  UNROLLED (v, 16 / kLanes)
-    store_int8(quad.lines[v * kLanes / 4], nearest(load(values + v * kLanes) * inverse_step));
+  __m128i bytes = round_quad(values, inverse_step);
   if (first % 64 == 0) row.spilled[first / 64] = 0;
   Words spilled = {};
   for (;;) {
-    const __m128i sizes = totals_of(_mm_abs_epi8(load<__m128i>(quad.lines)));
+    const __m128i sizes = totals_of(_mm_abs_epi8(bytes));
     if (sizes[0] <= 255 && sizes[1] <= 255) break;
+    int8_t lines[4][4];
+    store(lines, bytes);
     const int at = sizes[0] > 255 ? 0 : 2;
-    auto size_of = [&](int line) {
-      return __builtin_abs(quad.lines[line][at]) + __builtin_abs(quad.lines[line][at + 1]);
-    };
+    auto size_of = [&](int line) { return __builtin_abs(lines[line][at]) + __builtin_abs(lines[line][at + 1]); };
     int largest = 0;
     for (int line = 1; line < 4; line++)
       if (size_of(line) > size_of(largest)) largest = line;
     row.spilled[first / 64] |= uint64_t(1) << (first + largest) % 64;
-    UNROLLED (i, 4) {
-      spilled[0] += row.spills[first + largest][i] = quad.lines[largest][i];
-      quad.lines[largest][i] = 0;
-    }
+    UNROLLED (i, 4) spilled[0] += row.spills[first + largest][i] = lines[largest][i];
+    bytes &= ~_mm_cmpeq_epi32(_mm_setr_epi32(0, 1, 2, 3), _mm_set1_epi32(largest));
   }
-  const __m128i shifted = totals_of(load<__m128i>(quad.lines) ^ _mm_set1_epi8(-128));
+  store(quad.lines, bytes);
+  const __m128i shifted = totals_of(bytes ^ _mm_set1_epi8(-128));
   UNROLLED (set, 2) quad.terms[set] = uint16_t(-128 * (shifted[set] - 8 * 128));
   return spilled;
 }

@@ -23,6 +23,13 @@ struct Streams {
   int count;
 };
 
+// Takes the lines that results will go to from the core that read them last.
+INLINE void claim(const Targets& targets) {
+  for (int r = 0; r < targets.num_rows; r++)
+    for (int column = 0; column < targets.width; column += 16)
+      asm volatile("prefetchw %0" : : "m"(targets.first[r * targets.stride + column]));
+}
+
 INLINE void add_widened_to(uint32_t* sums, Words shorts, Words ones) {
   asm volatile("vpmaddwd %2, %1, %1; vpaddd %0, %1, %1; vmovdqa %1, %0"
                : "+m"(*reinterpret_cast<Words*>(sums)), "+v"(shorts)
