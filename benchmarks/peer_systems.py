@@ -24,33 +24,35 @@ DRAFT = "--spec-draft-p-min 0.6 --spec-draft-n-max"
 SHORT_MOD = "--spec-ngram-mod-n-match 6 --spec-ngram-mod-n-min 2 --spec-ngram-mod-n-max 12"
 
 
-def systems(options, width):
-    """Name -> function from a job to its `Run`, for each system and speculation setting at this width.
+def peer_kinds(options, width):
+    """For each peer's kinds of speculation: setting's name -> function from a job to its `Run`.
 
-    Each drafter has several lengths, since the best depends on the work and on what a row costs on the CPU.
+    The best length of a draft depends on the work and on what a row costs. A middling one comes first.
     """
-    found = {"Foredraft": partial(foredraft, options, width)}
+    kinds = []
     if options.llama_server:
-        settings = {"plain": []}
-        settings |= {f"n-gram {count}": [*NGRAM.split(), count] for count in (4, 15, 31)}
-        mods = {"mod": [], "short mod": SHORT_MOD.split()}
-        settings |= {name: ["--spec-type", "ngram-mod", *flags] for name, flags in mods.items()}
+        mods = {"short mod": SHORT_MOD.split(), "mod": []}
+        flags = [
+            {"plain": []},
+            {f"n-gram {count}": [*NGRAM.split(), count] for count in (7, 3, 15)},
+            {name: ["--spec-type", "ngram-mod", *own] for name, own in mods.items()},
+        ]
         if (options.gguf / "draft.gguf").exists():
             draft = ["--model-draft", options.gguf / "draft.gguf", *DRAFT.split()]
-            settings |= {f"draft {n}": [*draft, n, "--spec-type", "draft-simple"] for n in (2, 7, 15)}
             both = [*draft, 7, "--spec-type", "ngram-mod,draft-simple"]
-            settings |= {f"{name} and draft": both + flags for name, flags in mods.items()}
-        for name, flags in settings.items():
-            found[f"llama.cpp {name}"] = partial(llama_cpp, options, width, flags)
+            flags.append({f"draft {n}": [*draft, n, "--spec-type", "draft-simple"] for n in (7, 2, 15)})
+            flags.append({f"{name} and draft": both + own for name, own in mods.items()})
+        kinds += [
+            {f"llama.cpp {name}": partial(llama_cpp, options, width, own) for name, own in kind.items()}
+            for kind in flags
+        ]
     if options.openvino_python:
-        settings = {"plain": (None, 0)}
-        settings |= {f"lookup {count}": (None, count) for count in (3, 7, 15)}
-        small = str(options.openvino_models / "draft")
-        settings |= {f"draft {count}": (small, count) for count in (2, 4, 7, 11)}
-        for name, (draft, count) in settings.items():
-            setting = {"model": str(options.openvino_models / width), "draft": draft, "draft_tokens": count}
-            found[f"OpenVINO {name}"] = partial(openvino, options, setting)
-    return found
+        model, small = str(options.openvino_models / width), str(options.openvino_models / "draft")
+        for name, draft, counts in [("lookup", None, (7, 3, 15)), ("draft", small, (4, 2, 7))]:
+            run = partial(openvino, options, model, draft)
+            kinds.append({f"OpenVINO {name} {count}": partial(run, count) for count in counts})
+        kinds.append({"OpenVINO plain": partial(openvino, options, model, None, 0)})
+    return kinds
 
 
 def foredraft(options, width, job):
@@ -71,7 +73,8 @@ def llama_cpp(options, width, flags, job):
     return timed_server([*command, *flags], job)
 
 
-def openvino(options, setting, job):
+def openvino(options, model, draft, draft_tokens, job):
+    setting = {"model": model, "draft": draft, "draft_tokens": draft_tokens}
     job = job | setting | {"threads": options.threads, "warm_up": WARM_UP}
     worker = Path(__file__).with_name("peer_openvino.py")
     done = subprocess.run(

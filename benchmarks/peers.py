@@ -1,8 +1,10 @@
 """Foredraft against llama.cpp and OpenVINO GenAI, at the same weight width.
 
-For each row, every peer runs the whole workload once in each of its speculation settings. The fastest and
-Foredraft then take turns, each freshly started, and the medians of those new runs are compared. Every run
-is appended to `--log`, and a run that is already there is not repeated.
+For each row, each kind of peer speculation runs the whole workload once, and the two fastest kinds run it
+in their other settings too. The fastest setting and Foredraft then take turns, each freshly started, and the
+medians of those new runs are compared. Every run is appended to `--log`, and is not repeated once there.
+
+Only the second, fourth, sixth ... prompt of a file is measured. Tune Foredraft on the others.
 """
 
 import argparse
@@ -10,10 +12,11 @@ import json
 import re
 import statistics
 from collections import namedtuple
+from functools import partial
 from pathlib import Path
 
 from benchmarks.peer_chart import bar_chart
-from benchmarks.peer_systems import systems
+from benchmarks.peer_systems import foredraft, peer_kinds
 from foredraft.measuring.prompts import read_prompts
 
 Row = namedtuple("Row", "prompts width metric temperature clients", defaults=("decode", 0.0, 1))
@@ -39,17 +42,20 @@ class Measurements:
         lines = options.log.read_text().splitlines() if options.log.exists() else []
         self.known = {tuple(entry["key"]): entry["figures"] for entry in map(json.loads, lines)}
 
-    def take(self, row, name, repeat):
+    def take(self, row, name, system, repeat):
         """The figures of one run; `repeat` None is the screening. A setting that fails there gives None."""
         options = self.options
         count, max_tokens = max(options.count, row.clients), options.max_tokens
         key = (row.prompts, row.width, row.temperature, row.clients, count, max_tokens, name, repeat)
         if key not in self.known:
-            prompts = [prompt.messages for prompt in read_prompts(getattr(options, row.prompts))]
+            files = getattr(options, row.prompts)
+            prompts = [prompt.messages for path in files for prompt in read_prompts(path)[1::2]]
+            if count > len(prompts):
+                raise SystemExit(f"--{row.prompts} has {len(prompts)} prompts to measure; {count} are needed")
             prompts = [prompts[index * len(prompts) // count] for index in range(count)]
             job = {"prompts": prompts, "max_tokens": max_tokens, "temperature": row.temperature}
             try:
-                run = systems(options, row.width)[name](job | {"clients": row.clients})
+                run = system(job | {"clients": row.clients})
             except RuntimeError as error:
                 if repeat is not None:
                     raise
@@ -66,18 +72,35 @@ class Measurements:
         return self.known[key]
 
 
+def screen(measurements, row, kinds, options):
+    """The figure of each peer setting that ran, fastest first."""
+    figures = {}
+
+    def best_speed(settings):
+        for name, system in settings:
+            if run := measurements.take(row, name, system, None):
+                figures[name] = run[row.metric]
+        return max((speed(figures[name], row.metric) for name, _ in settings if name in figures), default=0)
+
+    wanted = [[item for item in kind.items() if re.search(options.peers, item[0])] for kind in kinds]
+    ranked = sorted(wanted, key=lambda settings: best_speed(settings[:1]), reverse=True)
+    for settings in [settings for settings in ranked if len(settings) > 1][: options.kinds]:
+        best_speed(settings[1:])
+    return dict(sorted(figures.items(), key=lambda item: speed(item[1], row.metric), reverse=True))
+
+
 def compare(measurements, title, options):
     """Prints a row of the table, and returns each system's median."""
     row = ROWS[title]
-    peers = [name for name in systems(options, row.width) if name != "Foredraft"]
-    peers = [name for name in peers if re.search(options.peers, name)]
-    screened = {name: figures for name in peers if (figures := measurements.take(row, name, None))}
-    ranked = sorted(screened, key=lambda name: speed(screened[name][row.metric], row.metric), reverse=True)
-    print(f"{title:13} tried", ", ".join(f"{name} {screened[name][row.metric]:.1f}" for name in ranked))
-    runs = {name: [] for name in ["Foredraft", *ranked[:1]]}
+    kinds = peer_kinds(options, row.width)
+    screened = screen(measurements, row, kinds, options)
+    print(f"{title:13} tried", ", ".join(f"{name} {figure:.1f}" for name, figure in screened.items()))
+    systems = {name: system for kind in kinds for name, system in kind.items()}
+    systems["Foredraft"] = partial(foredraft, options, row.width)
+    runs = {name: [] for name in ["Foredraft", *list(screened)[:1]]}
     for repeat in range(options.repeats):
         for name, figures in runs.items():
-            figures.append(measurements.take(row, name, repeat))
+            figures.append(measurements.take(row, name, systems[name], repeat))
     medians = {name: statistics.median(run[row.metric] for run in runs[name]) for name in runs}
     for name, median in medians.items():
         values = [run[row.metric] for run in runs[name]]
@@ -92,7 +115,8 @@ def compare(measurements, title, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("edit", "chat", "grounded"):
-        parser.add_argument(f"--{name}", type=Path, help=f"the file of {name} prompts")
+        parser.add_argument(f"--{name}", nargs="+", type=Path, help=f"the files of {name} prompts")
+    parser.set_defaults(edit=[Path(__file__).with_name("prompts") / "short-edits.jsonl"])
     parser.add_argument("--config", type=Path, default=Path("truss_configs/smollm2-1.7b-draft/config.yaml"))
     parser.add_argument("--llama-server", help="llama.cpp's server, compiled for this CPU")
     parser.add_argument(
@@ -104,8 +128,9 @@ def main():
     )
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=["edit", "chat"])
     parser.add_argument("--peers", default="", metavar="PATTERN", help="screen only settings with such names")
-    parser.add_argument("--count", type=int, default=4, help="prompts, spread evenly over each file")
-    parser.add_argument("--max-tokens", type=int, default=96)
+    parser.add_argument("--kinds", type=int, default=2, help="how many kinds run in all their settings")
+    parser.add_argument("--count", type=int, default=4, help="prompts, spread evenly over the files")
+    parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--log", type=Path, required=True, help="JSON Lines; use a new file after any change")
