@@ -4,7 +4,7 @@
 #include "matmul.h"
 
 #define TABLE(name) TABLE_OF(name)
-#define TABLE_OF(name)                                                                          \
+#define TABLE_OF(name)                                                                            \
   extern const Kernels name##_kernels = {#name,    rotate, prepare, multiply,   multiply_streams, \
                                          store_kv, attend, silu,    delta_rule, top_candidates, read}
 

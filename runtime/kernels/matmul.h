@@ -250,8 +250,7 @@ INLINE void add_group(const Matmul& p, int group, const uint8_t* scales, int fir
       const int column = v * kLanes;
       int at = r * kPanelOutputs + column;
       Floats sum = __builtin_convertvector(Ints(load<Words>(sums + at) - excess), Floats);
-      store(results + at,
-            fma(sum, load(scales + 4 * column) * step, group ? load(results + at) : Floats{}));
+      store(results + at, fma(sum, load(scales + 4 * column) * step, group ? load(results + at) : Floats{}));
     }
   }
 }
@@ -310,7 +309,8 @@ INLINE Targets targets_of(const Matmul& p, int panel, int first_row, int num_row
           lesser(width, p.target_width - panel * width)};
 }
 
-void write_results(const Matmul& p, int panel, int first_row, const Targets& targets, const uint32_t* results) {
+void write_results(const Matmul& p, int panel, int first_row, const Targets& targets,
+                   const uint32_t* results) {
   const bool is_gated = p.output == Output::gate;
   const int num_rows = targets.num_rows, num_valid = targets.width;
   float* target = targets.first;
@@ -325,7 +325,8 @@ void write_results(const Matmul& p, int panel, int first_row, const Targets& tar
       return bias ? value + load(bias + column) : value;
     };
     for (int column = 0; column < num_valid; column += kLanes) {
-      Floats value = is_gated ? gate(activation, result(column), result(column + kPanelOutputs / 2)) : result(column);
+      Floats value = result(column);
+      if (is_gated) value = gate(activation, value, result(column + kPanelOutputs / 2));
       if (column + kLanes <= num_valid)
         store(target + column, is_added ? value + load(target + column) : value);
       else

@@ -68,7 +68,9 @@ INLINE Words store_quad(uint8_t* chunk, int first, const float* values, float in
     int8_t lines[4][4];
     store(lines, bytes);
     const int at = sizes[0] > 255 ? 0 : 2;
-    auto size_of = [&](int line) { return __builtin_abs(lines[line][at]) + __builtin_abs(lines[line][at + 1]); };
+    auto size_of = [&](int line) {
+      return __builtin_abs(lines[line][at]) + __builtin_abs(lines[line][at + 1]);
+    };
     int largest = 0;
     for (int line = 1; line < 4; line++)
       if (size_of(line) > size_of(largest)) largest = line;

@@ -23,7 +23,7 @@ from foredraft_runtime.core.errors import ForedraftError
 class DraftModelStudent(Student):
     """The embedding and the output layer stay as they are: most of their rows never occur in the data."""
 
-    learning_rate, loss, max_epochs = 2.5e-4, "kl", 3
+    learning_rate, loss, max_epochs = 1.5e-4, "kl", 3
 
     def __init__(self, checkpoint: Path, device: torch.device) -> None:
         spec = Tensors(checkpoint).spec

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from foredraft.training.traffic import Call, answer
+from foredraft.training.workspace import Journal
 from foredraft_runtime.api import Engine
 from foredraft_runtime.core.errors import ForedraftError
 
@@ -35,22 +36,23 @@ class Comparison:
         return gain >= _MIN_GAIN and gain - (self.margin or 0) > 1
 
 
-def count_steps(engine: Engine, calls: Sequence[Call], seconds: float) -> Counts:
+def count_steps(engine: Engine, calls: Sequence[Call], seconds: float, journal: Journal) -> Counts:
     numbers = {id(call): number for number, call in enumerate(calls)}
-    counts = [
-        (numbers[id(call)], result.usage.completion_tokens, result.usage.steps)
-        for call, result in answer(engine, calls, seconds, _MIN_TOKENS)
-        if result
-    ]
+    counts = []
+    for call, result in answer(engine, calls, seconds, _MIN_TOKENS):
+        if result:
+            counts.append((numbers[id(call)], result.usage.completion_tokens, result.usage.steps))
+        if journal.is_report_due:
+            journal.say(f"measuring: {len(counts)} of {len(calls)} prompts")
     if not counts:
         raise ForedraftError("the engine refused every held-out request", "see the warning above")
     return counts
 
 
-def compare(engine: Engine, calls: Sequence[Call], before: Counts) -> Comparison:
+def compare(engine: Engine, calls: Sequence[Call], before: Counts, journal: Journal) -> Comparison:
     """Runs the new drafter's engine over the very tokens that `before` was counted on."""
     again = [calls[number].changed(max_tokens=num_tokens) for number, num_tokens, _ in before]
-    after = count_steps(engine, again, math.inf)
+    after = count_steps(engine, again, math.inf, journal)
     pairs = np.array([[before[number][1:], counts] for number, *counts in after], float)
     totals, count = pairs.sum(0), len(pairs)
     rates = totals[:, 0] / totals[:, 1]

@@ -114,7 +114,7 @@ class TrainingRun:
             journal.say("measuring the new drafter")
             changed = with_speculator(self._config, speculator_for(self._config, current, method, checkpoint))
             with self._load(build(changed, backend=self._backend), adaptive=False) as engine:
-                comparison = compare(engine, self._held_out, journal.notes["before"])
+                comparison = compare(engine, self._held_out, journal.notes["before"], journal)
                 depth = engine.settings.speculation.max_draft_len
             with staged(_new_folder(self._output)) as folder:
                 share_files(checkpoint, folder)
@@ -153,7 +153,7 @@ class TrainingRun:
             journal.say(f"measuring the config as it is, on up to {len(self._held_out)} held-out prompts")
             started = journal.elapsed
             with self._load(self._engine, adaptive=False) as engine:
-                before = count_steps(engine, self._held_out, _MEASURING * journal.total)
+                before = count_steps(engine, self._held_out, _MEASURING * journal.total, journal)
             journal.save(before=before, measuring_seconds=journal.elapsed - started)
         # A saved state belongs to its data, so that stays as it is even if a resumed run has more time.
         if "num_examples" not in journal.notes:
