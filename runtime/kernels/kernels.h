@@ -180,7 +180,8 @@ struct Kernels {
   void (*rotate)(float* values, int count, int block);
   void (*prepare)(const Matmul&, int row, float* scratch);
   void (*multiply)(const Matmul&, const Route&, int panel, int first_row, int num_rows);
-  // Null, or a faster `multiply` for int8 matrices without groups. It takes up to kMaxStreams panels.
+  // Null, or another `multiply`, with the same results, for int8 matrices without groups. It takes up to
+  // kMaxStreams panels.
   void (*multiply_streams)(const Matmul&, Panels, int first_row, int num_rows);
   void (*store_kv)(const Attention&, int row, int kv_head);
   void (*attend)(const Attention&, Queries, const AttentionScratch&);

@@ -1,5 +1,6 @@
 // Linear operations: how a matmul is shared among the threads, and LoRA.
 #include <algorithm>
+#include <chrono>
 
 #include "model.h"
 #include "packing.h"
@@ -49,13 +50,25 @@ void Model::prepare(const Matmul& matmul) {
              [&](int row, int thread) { kernels_.prepare(matmul, row, scratch_[thread].data<float>()); });
 }
 
-// The items are the panels of each task in turn. Threads that finish start to fetch the `next` tasks.
+// The tasks have one shape.
 void Model::multiply(const Task* tasks, int count, const Task* next, int num_next) {
   const auto is_streamed = [](const Task& task) {
     return task.matrix->format == Format::int8 && num_groups(*task.matrix) == 1;
   };
-  if (kernels_.multiply_streams && std::all_of(tasks, tasks + count, is_streamed))
-    return multiply_streams(tasks, count);
+  if (!kernels_.multiply_streams || !std::all_of(tasks, tasks + count, is_streamed))
+    return multiply_tiles(tasks, count, next, num_next);
+  int num_rows = 0, most_rows = 1;
+  for (int i = 0; i < count; i++) num_rows += tasks[i].num_rows;
+  while (most_rows * count < num_rows) most_rows *= 2;
+  Race& race = races_[{tasks->matrix->inputs, tasks->matrix->outputs, most_rows}];
+  const auto start = std::chrono::steady_clock::now();
+  if (race.picks_second()) multiply_streams(tasks, count);
+  else multiply_tiles(tasks, count, next, num_next);
+  race.record(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / count);
+}
+
+// The items are the panels of each task in turn. Threads that finish start to fetch the `next` tasks.
+void Model::multiply_tiles(const Task* tasks, int count, const Task* next, int num_next) {
   // The items [begin, end) of a list, as far as they lie in one task.
   auto extent = [](const Task* list, int begin, int end) {
     if (begin >= end) return Extent{};

@@ -7,7 +7,7 @@
 #if defined(SHORT_SUMS)
 #include "short_sums.h"
 #endif
-#if defined(ISA_avx2)
+#if VECTOR_BYTES > 16
 #include "streams.h"
 #endif
 
@@ -349,7 +349,7 @@ void multiply(const Matmul& p, const Route& route, int panel, int first_row, int
   write_results(p, panel, first_row, targets, results);
 }
 
-#if defined(ISA_avx2)
+#if VECTOR_BYTES > 16
 void multiply_streams(const Matmul& p, Panels panels, int first_row, int num_rows) {
   const Matrix& m = p.matrix;
   const int num_lines = m.padded_inputs / 4;

@@ -1,9 +1,13 @@
 // A model: buffers, a KV cache, recurrent states, and programs of operations on them.
 #pragma once
 
+#include <map>
+#include <tuple>
+
 #include "cache.h"
 #include "ops.h"
 #include "pool.h"
+#include "race.h"
 #include "states.h"
 
 namespace foredraft {
@@ -128,6 +132,7 @@ class Model {
   Matmul matmul_of(const Projection& projection, int first_row, int num_rows);
   void prepare(const Matmul& matmul);
   void multiply(const Task* tasks, int count, const Task* next = nullptr, int num_next = 0);
+  void multiply_tiles(const Task* tasks, int count, const Task* next, int num_next);
   void multiply_streams(const Task* tasks, int count);
   void admit(const Adapter& adapter);
   const float* const* run_adapters(int number, const Matmul& own, const Slice& slice);
@@ -152,6 +157,8 @@ class Model {
   std::vector<Rotary> rotaries_;
   std::vector<Program> programs_ = std::vector<Program>(1);
   std::vector<Matrix> linears_;  // By number.
+  // Tiles against streams, by a matrix's inputs and outputs and the power of two that its rows reach.
+  std::map<std::tuple<int, int, int>, Race> races_;
 
   // Working memory of a pass.
   std::vector<Row> rows_;

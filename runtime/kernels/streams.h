@@ -1,20 +1,22 @@
-// The int8 matmul for AVX2, which walks several panels side by side.
+// An int8 matmul for x86 that walks several panels side by side.
 //
-// Each panel is a long stream of its own, and the hardware fetches such streams faster than it fetches the
-// blocks of fetch.h. A quad's weights stay in registers while every row passes by, so they are read once and
-// at an even pace, and the sums stay in the first-level cache.
+// Each panel is a long stream of its own, which some CPUs fetch faster than the blocks of fetch.h. A few
+// lines of weights, a slab, stay in registers while every row passes by, so they are read once and at an even
+// pace. The sums stay in the first-level cache.
 #pragma once
 
+#include "fetch.h"
+#if defined(SHORT_SUMS)
 #include "short_sums.h"
+#endif
 
 namespace foredraft {
 namespace {
 
 // The most rows whose sums and inputs fit that cache.
 constexpr int kStreamRows = 32;
-constexpr int kQuadBytes = 4 * kLineBytes;
 // With fewer rows, loads run far enough ahead by themselves, and asking as well slows them by a fifth.
-constexpr int kFetchingRows = 3, kFetchDistance = 3 * kQuadBytes;
+constexpr int kFetchingRows = 3, kFetchDistance = 12 * kLineBytes;
 
 // The same place in `count` panels. Their sums are laid out as [stream][row][output].
 struct Streams {
@@ -30,67 +32,35 @@ INLINE void claim(const Targets& targets) {
       asm volatile("prefetchw %0" : : "m"(targets.first[r * targets.stride + column]));
 }
 
+// Keeps GCC from loading or making the value again at each use.
+INLINE void hold(Words& value) { asm volatile("" : "+v"(value)); }
+
+// A slab is two vectors wide, so with 256 bits it takes two to cover a panel.
+constexpr int kSlabsAcross = kPanelOutputs / (2 * kLanes);
+
+#if defined(SHORT_SUMS)
+
+constexpr int kSlabLines = 4, kRowInputBytes = sizeof(QuadInputs);
+using Slab = Words[kSlabLines][2];
+
 INLINE void add_widened_to(uint32_t* sums, Words shorts, Words ones) {
-  asm volatile("vpmaddwd %2, %1, %1; vpaddd %0, %1, %1; vmovdqa %1, %0"
-               : "+m"(*reinterpret_cast<Words*>(sums)), "+v"(shorts)
+  Words& sum = *reinterpret_cast<Words*>(sums);
+  asm volatile("vpmaddwd %2, %1, %1; vpaddd %0, %1, %1; vmovaps %1, %0"
+               : "+m"(sum), "+v"(shorts)
                : "v"(ones));
 }
 
-// A quad's weights for half of a panel's outputs.
-struct HalfQuad {
-  Words lines[4][2];
-
-  INLINE explicit HalfQuad(const uint8_t* weights) {
-    UNROLLED (line, 4)
-      UNROLLED (v, 2) {
-        lines[line][v] = load<Words>(weights + line * kLineBytes + v * VECTOR_BYTES);
-        asm volatile("" : "+v"(lines[line][v]));
-      }
+INLINE void multiply_slab(const Slab& slab, const uint8_t* inputs, uint32_t* sums, Words ones) {
+  const QuadInputs::Quad& quad = *reinterpret_cast<const QuadInputs::Quad*>(inputs);
+  Words shorts[2];
+  UNROLLED (line, 4) {
+    const Words x = splat_word(quad.lines[line]);
+    UNROLLED (v, 2)
+      if (line == 0) shorts[v] = pair_products(slab[line][v], x);
+      else add_shorts(shorts[v], pair_products(slab[line][v], x));
   }
-
-  INLINE void multiply(const QuadInputs::Quad& inputs, uint32_t* sums, Words ones) const {
-    Words shorts[2];
-    UNROLLED (line, 4) {
-      const Words x = splat_word(inputs.lines[line]);
-      UNROLLED (v, 2)
-        if (line == 0) shorts[v] = pair_products(lines[line][v], x);
-        else add_shorts(shorts[v], pair_products(lines[line][v], x));
-    }
-    const Words terms = splat_word(inputs.terms);
-    UNROLLED (v, 2) add_shorts(shorts[v], terms), add_widened_to(sums + v * kLanes, shorts[v], ones);
-  }
-};
-
-// For `kOdd + 4 * num_fours` rows. Few rows need no loop over them.
-template <int kOdd, bool kHasFours>
-__attribute__((noinline)) void multiply_stream_quads(Streams streams, const uint8_t* inputs, int num_quads,
-                                                     int num_fours, uint32_t* all_sums) {
-  const int num_rows = kOdd + (kHasFours ? 4 * num_fours : 0);
-  Words ones = Words{} + 0x10001;
-  asm("" : "+v"(ones));
-  for (; num_quads; num_quads--, streams.first += kQuadBytes, inputs += sizeof(QuadInputs::Quad)) {
-    const uint8_t* weights = streams.first;
-    uint32_t* stream_sums = all_sums;
-    for (int left = streams.count; left; left--) {
-      UNROLLED (half, 2) {
-        if (kHasFours || kOdd >= kFetchingRows)
-          UNROLLED (i, 4) prefetch_near(weights + kFetchDistance + (4 * half + i) * 64);
-        const HalfQuad quad(weights + half * kLineBytes / 2);
-        const uint8_t *row = inputs, *end = inputs + num_rows * sizeof(QuadInputs);
-        asm volatile("" : "+r"(row));  // Load the inputs again, rather than hold them in registers.
-        uint32_t* sums = stream_sums + half * kPanelOutputs / 2;
-        auto multiply_row = [&]() __attribute__((always_inline)) {
-          quad.multiply(*reinterpret_cast<const QuadInputs::Quad*>(row), sums, ones);
-          row += sizeof(QuadInputs), sums += kPanelOutputs;
-        };
-        UNROLLED (r, kOdd) multiply_row();
-        if (kHasFours) do {
-            UNROLLED (r, 4) multiply_row();
-          } while (row != end);
-      }
-      weights += streams.stride, stream_sums += num_rows * kPanelOutputs;
-    }
-  }
+  const Words terms = splat_word(quad.terms);
+  UNROLLED (v, 2) add_shorts(shorts[v], terms), add_widened_to(sums + v * kLanes, shorts[v], ones);
 }
 
 // As `add_spills`, for a whole chunk of each stream.
@@ -112,15 +82,71 @@ INLINE void add_stream_spills(const Streams& streams, const uint8_t* inputs, int
   }
 }
 
+#else
+
+// Half of the registers.
+constexpr int kSlabLines = VECTOR_BYTES / 8, kRowInputBytes = kChunkLines * Int8Dot::kInputBytes;
+using Slab = Words[kSlabLines][2];
+
+INLINE void multiply_slab(const Slab& slab, const uint8_t* inputs, uint32_t* sums, Words) {
+  Words totals[2] = {load<Words>(sums), load<Words>(sums + kLanes)};
+  UNROLLED (line, kSlabLines) {
+    const Words x = splat_word(inputs + line * Int8Dot::kInputBytes);
+    UNROLLED (v, 2) totals[v] = Int8Dot::add(totals[v], slab[line][v], x);
+  }
+  UNROLLED (v, 2) store(sums + v * kLanes, totals[v]);
+}
+
+#endif
+
+// For `kOdd + 4 * num_fours` rows. Few rows need no loop over them.
+template <int kOdd, bool kHasFours>
+__attribute__((noinline)) void multiply_slabs(Streams streams, const uint8_t* inputs, int num_lines,
+                                              int num_fours, uint32_t* all_sums) {
+  constexpr int kFetches = kSlabLines * kLineBytes / 64 / kSlabsAcross;
+  const int num_rows = kOdd + (kHasFours ? 4 * num_fours : 0);
+  Words ones = Words{} + 0x10001;
+  hold(ones);
+  for (; num_lines; num_lines -= kSlabLines) {
+    const uint8_t* weights = streams.first;
+    uint32_t* stream_sums = all_sums;
+    for (int left = streams.count; left; left--) {
+      UNROLLED (part, kSlabsAcross) {
+        if (kHasFours || kOdd >= kFetchingRows)
+          UNROLLED (i, kFetches) prefetch_near(weights + kFetchDistance + (part * kFetches + i) * 64);
+        Slab slab;
+        UNROLLED (line, kSlabLines)
+          UNROLLED (v, 2)
+            hold(slab[line][v] = load<Words>(weights + line * kLineBytes + (2 * part + v) * VECTOR_BYTES));
+        const uint8_t *row = inputs, *end = inputs + num_rows * kRowInputBytes;
+        asm volatile("" : "+r"(row));  // Load the inputs again, rather than hold them in registers.
+        uint32_t* sums = stream_sums + 2 * part * kLanes;
+        auto multiply_row = [&]() __attribute__((always_inline)) {
+          multiply_slab(slab, row, sums, ones);
+          row += kRowInputBytes, sums += kPanelOutputs;
+        };
+        UNROLLED (r, kOdd) multiply_row();
+        if (kHasFours) do {
+            UNROLLED (r, 4) multiply_row();
+          } while (row != end);
+      }
+      weights += streams.stride, stream_sums += num_rows * kPanelOutputs;
+    }
+    streams.first += kSlabLines * kLineBytes, inputs += kSlabLines * Int8Dot::kInputBytes;
+  }
+}
+
 // Adds a chunk's products to `sums`.
 INLINE void multiply_stream_chunk(const Streams& streams, const uint8_t* inputs, int num_lines, int num_rows,
                                   uint32_t* sums) {
   with_constant<4>(num_rows % 4 + 1, [&](auto successor) {
     constexpr int kOdd = successor.value - 1;
-    const auto kernel = num_rows < 4 ? multiply_stream_quads<kOdd, false> : multiply_stream_quads<kOdd, true>;
-    kernel(streams, inputs, num_lines / 4, num_rows / 4, sums);
+    const auto kernel = num_rows < 4 ? multiply_slabs<kOdd, false> : multiply_slabs<kOdd, true>;
+    kernel(streams, inputs, num_lines, num_rows / 4, sums);
   });
+#if defined(SHORT_SUMS)
   add_stream_spills(streams, inputs, num_lines, num_rows, sums);
+#endif
 }
 
 }  // namespace

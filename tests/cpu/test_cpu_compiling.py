@@ -11,6 +11,7 @@ import pytest
 SOURCES = Path(__file__).resolve().parents[2] / "runtime" / "kernels"
 LANE_BY_LANE = Path(__file__).with_name("emulation") / "lane_by_lane.h"
 ASSEMBLY = re.compile(r'asm volatile\("(?:%\{vex%\} )?(v\w+)[^"]*"([^;]*)\);')
+NEEDS_WIDE_REGISTERS = re.compile(r' -mavx(512\w+|vnni)|asm volatile\("" : "\+v"\(\w+\)\);')
 
 
 def needs(*tools):
@@ -29,6 +30,20 @@ def test_without_a_compiler_the_build_succeeds_and_says_what_is_missing(tmp_path
     output = run("cmake", "-S", SOURCES, "-B", tmp_path, CXX=str(tmp_path / "no-compiler"))
     assert "without the cpu back end" in " ".join(output.split())
     run("cmake", "--build", tmp_path)
+
+
+@needs("c++")
+def test_a_race_picks_the_faster_kernel_through_noise_and_stalls(tmp_path):
+    run("c++", "-std=c++17", "-I", SOURCES, Path(__file__).with_name("race.cpp"), "-o", tmp_path / "race")
+
+    def second_wins(ratio, odd_factor=1):
+        return int(run(tmp_path / "race", str(ratio), str(odd_factor)))
+
+    assert second_wins(0.85) >= 98
+    assert second_wins(1.15) <= 2
+    # Every other run is heavier, as when two matrices of a layer have one shape.
+    assert 30 <= second_wins(1, odd_factor=2) <= 70
+    assert 30 <= second_wins(1, odd_factor=0.5) <= 70
 
 
 @pytest.mark.slow
@@ -56,8 +71,8 @@ def test_every_x86_set_with_its_newer_instructions_emulated(tmp_path):
     if "avx2" not in native.instruction_sets():
         pytest.skip("needs AVX2")
     sources, build = shutil.copytree(SOURCES, tmp_path / "sources"), tmp_path / "build"
-    for path in set(sources.iterdir()) - {sources / "streams.h"}:  # that one is for AVX2 alone
-        path.write_text(ASSEMBLY.sub(as_call, re.sub(r" -mavx(512\w+|vnni)", "", path.read_text())))
+    for path in sources.iterdir():
+        path.write_text(ASSEMBLY.sub(as_call, NEEDS_WIDE_REGISTERS.sub("", path.read_text())))
     flags = f"-mavx2 -mfma -mf16c -O1 -w -include {LANE_BY_LANE}"
     run("cmake", "-S", sources, "-B", build, "-DSELF_CHECK=ON", "-DCMAKE_BUILD_TYPE=None", CXXFLAGS=flags)
     run("cmake", "--build", build, "--parallel", "2")
