@@ -7,8 +7,10 @@ from array import array
 import numpy as np
 import pytest
 
+from foredraft_runtime.speculation.calibration import Calibration
 from foredraft_runtime.speculation.costs import CostCurve
 from foredraft_runtime.speculation.proposers.lookahead import JacobiWindow
+from foredraft_runtime.speculation.proposers.recycling import RecycledCandidates
 from foredraft_runtime.speculation.suffix_index import SuffixIndex
 from tests.support.toy import SPECULATORS, ToyEngine, ToyRunner, greedy, habit, prompt, sometimes_wrong
 
@@ -105,6 +107,25 @@ def test_drafting_comes_back_when_the_draft_model_is_right_again():
     assert engine.generate(prompt(8, 2), 100).stats.num_steps < 30
 
 
+def test_a_draft_model_that_barely_pays_is_not_given_up_on():
+    def seconds(speculator, draft=None):
+        engine = ToyEngine(speculator, adaptive=True, target=ToyRunner(erratic), draft=draft)
+        return sum(seconds_for(engine, [prompt(40, seed)], 100, erratic) for seed in (10, 11, 12))
+
+    draft = ToyRunner(lambda context: erratic(context) + (erratic([*context, 0]) % 4 == 0), seconds=0.036)
+    assert seconds(None) / seconds("draft_model", draft) > 1.01
+
+
+def test_a_dozen_confident_misses_end_the_trust_in_a_guess_and_hits_restore_it():
+    calibration, evidence = Calibration({"guess": 5.5}), {7: [("guess", 1.0), ("bias", 1.0)]}
+    for _ in range(12):
+        calibration.learn(evidence, chosen=8)
+    assert calibration.probabilities(evidence)[7] < 0.1
+    for _ in range(6):
+        calibration.learn(evidence, chosen=7)
+    assert calibration.probabilities(evidence)[7] > 0.5
+
+
 def test_drafting_yields_to_load_and_returns_after_it():
     draft = ToyRunner(lambda context: erratic(context) + (len(context) % 3 == 0), seconds=0.006)
     engine = ToyEngine("draft_model", adaptive=True, target=ToyRunner(erratic), draft=draft)
@@ -153,6 +174,28 @@ def test_speculation_does_not_slow_a_model_whose_rows_wake_more_experts(share, p
         return sum(seconds_for(engine, [prompt(20, seed)], 150, predict) for seed in range(3))
 
     assert seconds(None) / seconds("suffix") >= 0.98
+
+
+@pytest.mark.parametrize(("row_cost", "is_gathered"), [(0.01, True), (0.6, False)])
+def test_candidates_are_recycled_only_where_rows_are_cheap(row_cost, is_gathered, monkeypatch):
+    target = ToyRunner(habit)
+    target.cost = lambda rows: 0.01 * (1 + row_cost * (rows - 1))
+    engine = ToyEngine("suffix", adaptive=True, target=target)
+    engine.generate(prompt(20), 150)
+    stored = []
+    monkeypatch.setattr(RecycledCandidates, "store", lambda *arguments: stored.append(arguments))
+    engine.generate(prompt(20, 1), 50)
+    assert bool(stored) == is_gathered
+
+
+def test_repetition_is_the_share_of_recent_pairs_seen_before():
+    index = SuffixIndex()
+    index.extend(range(40))
+    assert index.repetition == 0
+    index.extend(range(8))
+    assert index.repetition == 0.5
+    index.extend(range(8, 40))
+    assert index.repetition == 1
 
 
 def test_the_cost_curve_learns_a_shape_through_drift_and_stalls():

@@ -12,10 +12,13 @@ Evidence = dict[int, list[tuple[str, float]]]
 # of their own, since the network leaves the other proposers less to tell.
 WITH_NETWORK = "+"
 
-_BIASES = {"bias": -2.7, "+bias": -4.0}
+_BIASES = {"bias": -2.7, "+bias": -3.8}
 _LEARNING_RATE = 0.04
 # The bias follows about the last 25 tokens.
 _BIAS_DECAY = 0.96
+_LEAST_INFORMATION = 0.7
+# After a run of misses that should be this rare, what the bias had learned no longer counts.
+_IMPLAUSIBLE = 1e-4
 _MAX_WEIGHT = 16.0
 # Long drafts are made of guesses at least this likely, so an error in their probability multiplies.
 _CONFIDENT = 0.8
@@ -33,6 +36,8 @@ class Calibration:
     def __init__(self, initial_weights: Mapping[str, float]) -> None:
         self.weights = {**_BIASES, **initial_weights}
         self._information = {"bias": 2.5, "+bias": 2.0}
+        # For each bias, the predicted chance of its present run of misses.
+        self._run_chances = dict.fromkeys(_BIASES, 1.0)
         # Moving sums over confident guesses: those that came true, and that number's mean and variance.
         self._hits = self._expected = self._variance = 0.0
 
@@ -63,7 +68,11 @@ class Calibration:
         # Gradient steps shrink with the probabilities, and would take hundreds of tokens to give up on
         # useless drafts. So the bias takes Newton steps, which keep their size.
         bias, covered = next(iter(evidence.values()))[-1][0], sum(probabilities.values())
-        self._information[bias] = max(self._information[bias] * _BIAS_DECAY + covered * (1 - covered), 0.7)
+        chance = self._run_chances[bias] = (
+            1.0 if chosen in evidence else self._run_chances[bias] * (1 - covered)
+        )
+        kept = self._information[bias] * _BIAS_DECAY if chance > _IMPLAUSIBLE else 0.0
+        self._information[bias] = max(kept + covered * (1 - covered), _LEAST_INFORMATION)
         self._move(bias, ((chosen in evidence) - covered) / self._information[bias])
 
     def _move(self, name: str, step: float) -> None:

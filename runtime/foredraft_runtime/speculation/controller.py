@@ -41,13 +41,18 @@ class Controller:
         # Without ceilings, only a request with a prediction is drafted for.
         self.drafts_for_all = settings.max_draft_len > 0
         self.taps = [tap for proposer in proposers for tap in proposer.taps]
-        self.num_candidates = max(proposer.num_candidates for proposer in proposers)
         weights = {name: w for proposer in proposers for name, w in proposer.initial_weights.items()}
         # A guess comes true less often when the request samples, so the two kinds learn apart.
         self._calibrations = {is_shaped: Calibration(weights) for is_shaped in (False, True)}
         self._trees: dict[SequenceStep, CandidateTree] = {}
         self._num_steps = self._num_trials = 0
         self._trial_budget = ProbeBudget()
+        self._last_prices: tuple[tuple[int, ...], list[float]] = (), []
+
+    @property
+    def num_candidates(self) -> int:
+        """How many of each row's best tokens the proposers want from the next pass."""
+        return max([proposer.num_candidates for proposer in self.proposers])
 
     def propose(self, steps: list[SequenceStep], num_rows: int, num_spare: int, load: int) -> None:
         """Set each step's `draft`. The pass has `num_rows` already, and room for `num_spare` more.
@@ -74,8 +79,8 @@ class Controller:
     def observe(self, steps: list[SequenceStep], output: PassOutput) -> None:
         """Learn from a verified pass, while the sequences still hold their drafts' blocks."""
         drafted = [step for step in steps if step.is_drafting]
-        if drafted and self.num_candidates:
-            ids, probabilities = output.top_candidates(self.num_candidates)
+        if drafted and (num_candidates := self.num_candidates):
+            ids, probabilities = output.top_candidates(num_candidates)
             for step in drafted:
                 assert step.logits is not None
                 rows = slice(step.logits.first, step.logits.first + len(step.logits))
@@ -127,9 +132,12 @@ class Controller:
 
         A token gained saves its share of a later pass, so that share is the cost without nodes.
         """
-        seconds = self._costs.seconds(np.arange(num_rows, num_rows + max_nodes + 1))
-        prices: list[float] = (seconds - seconds[0] + self._costs.seconds(load) * num_steps / load).tolist()
-        return prices
+        key = num_steps, num_rows, load, max_nodes, self._costs.num_samples
+        if key != self._last_prices[0]:
+            seconds = self._costs.seconds(np.arange(num_rows, num_rows + max_nodes + 1))
+            share = self._costs.seconds(load) * num_steps / load
+            self._last_prices = key, (seconds - seconds[0] + share).tolist()
+        return self._last_prices[1]
 
     def _with_trials(self, trees: list[CandidateTree], best: Selection, seconds: list[float]) -> list[Pick]:
         self._num_steps += 1

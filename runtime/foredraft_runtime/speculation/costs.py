@@ -15,8 +15,9 @@ _KNEES = 18 * 2 ** np.arange(-3.5, 3.5, 0.5)
 # In a sparse model, the share of the experts that one row wakes. More rows read more weights.
 _EXPERT_SHARES = (1 / 4, 1 / 16, 1 / 32)
 _MISFIT_DECAY = 0.995
-# A run of passes of one size tells nothing about the curve's shape, so only one in so many is recorded.
-_RUN_PERIOD = 8
+# A run of passes of one size tells nothing about the curve's shape, so after its start only one in
+# so many is recorded.
+_RUN_START, _RUN_PERIOD = 2, 8
 
 # Standard deviations, all of the logarithm of a time.
 _NOISE = 0.10  # of one measurement
@@ -60,7 +61,7 @@ class CostCurve:
     def record(self, num_rows: int, seconds: float) -> None:
         self._run_length = self._run_length + 1 if num_rows == self._last_rows else 0
         self._last_rows = num_rows
-        if self._run_length > _RUN_PERIOD and self._run_length % _RUN_PERIOD:
+        if self._run_length > _RUN_START and self._run_length % _RUN_PERIOD:
             return
         position = float(np.interp(math.log(num_rows), _LOG_KNOTS, np.arange(len(_KNOTS))))
         weights = np.maximum(0, 1 - np.abs(np.arange(len(_KNOTS)) - position))

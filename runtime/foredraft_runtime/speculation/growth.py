@@ -14,6 +14,9 @@ from foredraft_runtime.speculation.tree import CandidateTree, Node
 
 # Reading a backlog serves the steps to come too; it is charged as if spread over this many tokens.
 _BACKLOG_HORIZON = 64
+# A step's first pass is worth more than its own tokens. It opens the way to deeper ones, and it keeps the
+# estimates fresh: without it, a network that was given up on after a bad stretch would seldom come back.
+_FIRST_PASS_BONUS = 1.3
 
 
 @dataclass(eq=False, slots=True)
@@ -76,7 +79,8 @@ class TreeGrower:
         for _ in range(self._network.max_passes):
             rate = selection.num_expected_tokens / (selection.seconds + spent)
             misses = self._misses(trees, expansions, selection, rate)
-            batch, miss = self._worthwhile(expansions, misses, rate)
+            gain = self._gain.per_unit * (1 if spent else _FIRST_PASS_BONUS)
+            batch, miss = self._worthwhile(expansions, misses, rate, gain)
             if not batch and not spent:
                 batch, miss = self._probe(expansions, misses)
             if not batch:
@@ -120,12 +124,12 @@ class TreeGrower:
         return misses
 
     def _worthwhile(
-        self, expansions: Sequence[Expansion], misses: list[tuple[Pick, float]], rate: float
+        self, expansions: Sequence[Expansion], misses: list[tuple[Pick, float]], rate: float, gain: float
     ) -> tuple[NodeBatch, float]:
         """The nodes that pay for their rows, if together they also pay for a pass."""
         count = len(expansions)
         few, many = self._costs.seconds([count, count + 8]) if self._costs.num_samples else (0, 0)
-        row_price, gain = rate * (many - few) / 8, self._gain.per_unit
+        row_price = rate * (many - few) / 8
         batch: dict[Expansion, dict[Node, None]] = {}
         total = num_rows = 0.0
         for pick, miss in misses:

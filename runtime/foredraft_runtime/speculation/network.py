@@ -24,7 +24,7 @@ from foredraft_runtime.speculation.tree import CandidateTree, Node, Scorer, new_
 
 log = logging.getLogger("foredraft")
 
-_WEIGHTS = {"+model": 7.3, "+first": -0.4, "+sure": 2.1}
+_WEIGHTS = {"+model": 6.6, "+first": 0.0, "+sure": 2.3}
 _NUM_GUESSES = 6
 # Noise and penalties can lift a token from further down.
 NUM_SHAPED = 32

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Sequence
 MAX_MATCH = 24
 # Lengths of the indexed n-grams, longest first, and how many recent occurrences of each are compared.
 _ORDERS = ((6, 4), (2, 6), (1, 3))
+# For `repetition`: the place of the pairs in that list, and how many of them are recent.
+_PAIRS, _RECENT = 1, 12
 _SEPARATOR = -1
 
 # Next token -> (length of the longest match that it followed, number of matches that it followed).
@@ -56,6 +58,12 @@ class SuffixIndex:
                 if not (position := earlier[position]):
                     break
             return
+
+    @property
+    def repetition(self) -> float:
+        """The share of the latest pairs of tokens that had stood in the text before."""
+        earlier = self._tables[_PAIRS][3][-_RECENT:]
+        return (len(earlier) - earlier.count(0)) / _RECENT
 
     def locate(self, tail: tuple[int, ...]) -> int | None:
         """The position after the latest place where the longest kind of n-gram ends `tail`."""

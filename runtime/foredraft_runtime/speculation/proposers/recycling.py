@@ -7,10 +7,14 @@ from collections import OrderedDict
 from foredraft_runtime.core.runner import PassOutput
 from foredraft_runtime.speculation.calibration import Evidence, strength
 from foredraft_runtime.speculation.proposer import Proposer
+from foredraft_runtime.speculation.selection import Selection
 from foredraft_runtime.speculation.step import Candidates, SequenceStep
-from foredraft_runtime.speculation.tree import Node, Scorer
+from foredraft_runtime.speculation.tree import CandidateTree, Node, Scorer
 
-_WEIGHTS = {"recycled1": 2.1, "recycled2": 2.6, "+recycled1": 1.9, "+recycled2": 2.3}
+_WEIGHTS = {"recycled1": 0.6, "recycled2": 0.5, "+recycled1": 0.4, "+recycled2": 1.2}
+_NUM_CANDIDATES = 5
+# On its own, a recycled candidate is seldom likelier than this. None is gathered while a row costs more.
+_BEST_PROBABILITY = 0.25
 
 
 class RecycledCandidates:
@@ -40,7 +44,7 @@ class RecycledCandidates:
 
 class RecyclingProposer(Proposer):
     initial_weights = _WEIGHTS
-    num_candidates = 5
+    num_candidates = _NUM_CANDIDATES
 
     def __init__(self) -> None:
         self._recycled = RecycledCandidates()
@@ -57,8 +61,14 @@ class RecyclingProposer(Proposer):
 
         return score
 
+    def refine(self, trees: list[CandidateTree], selection: Selection, seconds: list[float]) -> Selection:
+        if len(trees) * (seconds[1] - seconds[0]) > _BEST_PROBABILITY * seconds[0]:
+            self.num_candidates = 0
+        return selection
+
     def observe(self, steps: list[SequenceStep], output: PassOutput) -> None:
         """Store the candidates of every row, accepted or not."""
+        self.num_candidates = _NUM_CANDIDATES
         for step in steps:
             if not step.candidates:
                 continue

@@ -24,14 +24,18 @@ def _by_match_length(prefix: str, *weights: float) -> dict[str, float]:
 
 
 _WEIGHTS = {
-    **_by_match_length("match", 0.0, 0.8, 1.7, 2.4, 3.3, 3.8, 5.5, 7.0),
-    "repeated": 1.0,
-    "outmatched": -0.4,
-    **alignment_weights("resumed", 0.5, 1.0, 1.5, 1.2, 0.8),
-    **_by_match_length("+match", -0.3, 0.0, 0.0, 0.1, 0.8, 1.5, 2.0, 2.4),
-    "+repeated": -0.5,
-    "+outmatched": 0.3,
-    **alignment_weights("+resumed", 0.0, 0.2, 0.8, 0.8, 0.5),
+    **_by_match_length("match", -0.5, 0.7, 1.4, 1.7, 2.0, 2.2, 3.1, 3.6),
+    "copying": 1.3,
+    "share": 2.1,
+    "repeated": 0.8,
+    "outmatched": -0.7,
+    **alignment_weights("resumed", 0.3, 1.0, 1.3, 1.1, 1.1),
+    **_by_match_length("+match", -0.2, -0.1, 0.0, 0.0, 0.6, 0.8, 1.4, 1.8),
+    "+copying": 0.5,
+    "+share": 0.3,
+    "+repeated": -0.2,
+    "+outmatched": 0.0,
+    **alignment_weights("+resumed", 0.2, 0.3, 0.7, 0.5, 0.5),
 }
 
 
@@ -51,19 +55,25 @@ class SuffixProposer(Proposer):
         alignment = self._alignments[sequence]
         first = max(sequence.num_prompt_tokens - _MAX_INDEXED_PROMPT, 0)
         alignment.source.extend(sequence.token_ids[first + len(alignment.source) :])
-        indexes = [alignment.source, *self._memory.pages(sequence.tenant)]
+        source, pages = alignment.source, self._memory.pages(sequence.tenant)
+        repetition = source.repetition
         resume = alignment.scorer(sequence.token_ids, "resumed", after_differences_only=True)
 
         def score(node: Node, evidence: Evidence, prefix: str) -> None:
-            matches: Matches = {}
-            for index in indexes:
-                index.find(node.tail, matches)
+            own: Matches = {}
+            source.find(node.tail, own)
+            matches, num_own = own.copy(), sum([count for _, count in own.values()])
+            for page in pages:
+                page.find(node.tail, matches)
             longest = max(matches.values(), default=(0, 0))[0]
             for token, (length, count) in matches.items():
                 features = evidence.setdefault(token, [])
                 features.append(
                     (f"{prefix}match{_MATCH_LENGTHS[bisect_right(_MATCH_LENGTHS, length) - 1]}", 1.0)
                 )
+                features.append((f"{prefix}copying", repetition))
+                if token in own:
+                    features.append((f"{prefix}share", own[token][1] / (num_own + 0.5)))
                 if count > 1:
                     features.append((f"{prefix}repeated", 1 - 1 / count))
                 if length < longest:
