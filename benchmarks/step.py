@@ -59,8 +59,11 @@ def measure(folder, options):
         new_ids = token_ids[options.context :][:rows].tolist()
         segment = Segment(new_ids, options.context, table, num_logits=rows if rows <= MAX_DRAFT_ROWS else 1)
         jobs[rows] = partial(runner.run, [segment])
+    probed = []
+    if options.probe:
+        jobs["probe"] = lambda: probed.append(probe_ms_per_row(options.probe))
     times = interleaved_ms(jobs, options.repeats)
-    ms_per_row = probe_ms_per_row(options.probe) if options.probe else 0
+    ms_per_row = statistics.median(probed or [0])
     print(f"    read {times['read']:8.2f} ms")
     for rows in options.rows:
         floor = max(times["read"], rows * ms_per_row)
