@@ -50,17 +50,21 @@ INLINE void add_widened_to(uint32_t* sums, Words shorts, Words ones) {
                : "v"(ones));
 }
 
+// On Zen 3 this order, with products side by side and the terms added early, is the fastest one found.
 INLINE void multiply_slab(const Slab& slab, const uint8_t* inputs, uint32_t* sums, Words ones) {
   const QuadInputs::Quad& quad = *reinterpret_cast<const QuadInputs::Quad*>(inputs);
-  Words shorts[2];
+  Words shorts[2], products[2];
   UNROLLED (line, 4) {
     const Words x = splat_word(quad.lines[line]);
-    UNROLLED (v, 2)
-      if (line == 0) shorts[v] = pair_products(slab[line][v], x);
-      else add_shorts(shorts[v], pair_products(slab[line][v], x));
+    UNROLLED (v, 2) products[v] = pair_products(slab[line][v], x);
+    if (line == 0) {
+      const Words terms = splat_word(quad.terms);
+      UNROLLED (v, 2) shorts[v] = products[v], add_shorts(shorts[v], terms);
+    } else {
+      UNROLLED (v, 2) add_shorts(shorts[v], products[v]);
+    }
   }
-  const Words terms = splat_word(quad.terms);
-  UNROLLED (v, 2) add_shorts(shorts[v], terms), add_widened_to(sums + v * kLanes, shorts[v], ones);
+  UNROLLED (v, 2) add_widened_to(sums + v * kLanes, shorts[v], ones);
 }
 
 // As `add_spills`, for a whole chunk of each stream.
