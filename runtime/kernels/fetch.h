@@ -19,6 +19,10 @@ typedef uintptr_t Addresses __attribute__((vector_size(VECTOR_BYTES)));
 constexpr size_t kAddressLanes = VECTOR_BYTES / sizeof(uintptr_t);
 constexpr uintptr_t kCounting[] = {0, 1, 2, 3, 4, 5, 6, 7};
 
+// One row's inputs for a chunk of weights.
+template <class Dot>
+constexpr int kChunkBytes = kChunkLines * Dot::kInputBytes;
+
 // Where a panel's results go. They too are fetched, or each row's store would wait for memory.
 struct Targets {
   float* first;

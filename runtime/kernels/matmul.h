@@ -41,13 +41,6 @@ struct F32Dot {
 
 constexpr bool kRoundsInputs = Bf16Dot::kInputBytes == 4;
 
-template <class Dot>
-constexpr int kChunkBytes = kChunkLines * Dot::kInputBytes;
-#if defined(SHORT_SUMS)
-template <>
-constexpr int kChunkBytes<Int8Dot> = sizeof(QuadInputs);
-#endif
-
 // Where a row's inputs for a line of weights lie.
 template <class Dot>
 INLINE uint8_t* inputs_at(const Matmul& p, int row, unsigned line) {

@@ -25,6 +25,8 @@ static_assert(sizeof(QuadInputs) <= 4 * kChunkLines * sizeof(float), "Matmul::va
 struct Int8Dot {
   static constexpr int kInputBytes = 5, kExcess = 128, kTileRows = VECTOR_BYTES == 64 ? 6 : 3;
 };
+template <>
+constexpr int kChunkBytes<Int8Dot> = sizeof(QuadInputs);
 
 // The instruction that multiplies adds neighbouring products, and saturates. Beside weights of up to 255 it
 // is exact only if the two inputs sum to at most 128, so their sum counts towards the row's peak.

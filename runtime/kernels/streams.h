@@ -40,7 +40,7 @@ constexpr int kSlabsAcross = kPanelOutputs / (2 * kLanes);
 
 #if defined(SHORT_SUMS)
 
-constexpr int kSlabLines = 4, kRowInputBytes = sizeof(QuadInputs);
+constexpr int kSlabLines = 4;
 using Slab = Words[kSlabLines][2];
 
 INLINE void add_widened_to(uint32_t* sums, Words shorts, Words ones) {
@@ -89,7 +89,7 @@ INLINE void add_stream_spills(const Streams& streams, const uint8_t* inputs, int
 #else
 
 // Half of the registers.
-constexpr int kSlabLines = VECTOR_BYTES / 8, kRowInputBytes = kChunkLines * Int8Dot::kInputBytes;
+constexpr int kSlabLines = VECTOR_BYTES / 8;
 using Slab = Words[kSlabLines][2];
 
 INLINE void multiply_slab(const Slab& slab, const uint8_t* inputs, uint32_t* sums, Words) {
@@ -122,12 +122,12 @@ __attribute__((noinline)) void multiply_slabs(Streams streams, const uint8_t* in
         UNROLLED (line, kSlabLines)
           UNROLLED (v, 2)
             hold(slab[line][v] = load<Words>(weights + line * kLineBytes + (2 * part + v) * VECTOR_BYTES));
-        const uint8_t *row = inputs, *end = inputs + num_rows * kRowInputBytes;
+        const uint8_t *row = inputs, *end = inputs + num_rows * kChunkBytes<Int8Dot>;
         asm volatile("" : "+r"(row));  // Load the inputs again, rather than hold them in registers.
         uint32_t* sums = stream_sums + 2 * part * kLanes;
         auto multiply_row = [&]() __attribute__((always_inline)) {
           multiply_slab(slab, row, sums, ones);
-          row += kRowInputBytes, sums += kPanelOutputs;
+          row += kChunkBytes<Int8Dot>, sums += kPanelOutputs;
         };
         UNROLLED (r, kOdd) multiply_row();
         if (kHasFours) do {
